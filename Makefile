@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-gpu test-peers lint
 
 demo: .venv/.installed
 	$(BIN)/llava-trt demo
@@ -11,6 +11,10 @@ test: .venv/.installed-dev lint
 
 test-gpu: .venv/.installed-dev
 	@$(BIN)/python eval/gpu_report.py
+
+test-peers: .venv/.installed-dev
+	$(BIN)/python eval/llama_build.py
+	$(BIN)/pytest -q -s -m peers tests/peers
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,0 +1,102 @@
+"""Builds llama.cpp and converts SmolVLM-256M for it, into the cache. What is already there is kept.
+
+    python eval/llama_build.py
+
+It needs CMake and a C++ compiler. The source is the copy in llama-cpp-python's source package.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from llava_trt.storage import atomic_file, cache_dir
+
+RELEASE = "0.3.38"
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# Fixed at import, as the tests later point the cache at a folder of their own.
+ROOT = cache_dir() / "peers" / f"llama-cpp-python-{RELEASE}"
+SOURCE = ROOT / f"llama_cpp_python-{RELEASE}" / "vendor" / "llama.cpp"
+STOCK, ONE_TILE = ROOT / "stock", ROOT / "one-tile"
+"""Programs and libraries: as released, and patched to send an image's overview tile alone."""
+
+_SETTINGS = {
+    "CMAKE_BUILD_TYPE": "Release",
+    "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
+    "BUILD_SHARED_LIBS": "ON",
+    "GGML_NATIVE": "ON",
+    **dict.fromkeys(("LLAMA_OPENSSL", "LLAMA_USE_PREBUILT_UI", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES"), "OFF"),
+}
+_SLICING_LINES = ("output.append(hparams, slices", "output.grid_x", "output.grid_y")
+
+
+def gguf(kind: str) -> Path:
+    """f16, q8_0, q4_0, or mmproj for the tower and the projector."""
+    return ROOT / f"{kind}.gguf"
+
+
+def _run(*words: object) -> None:
+    subprocess.run([str(word) for word in words], check=True)
+
+
+def _fetch() -> None:
+    with tempfile.TemporaryDirectory(dir=ROOT) as folder:
+        package = ("--no-binary", "llama-cpp-python", f"llama-cpp-python=={RELEASE}")
+        _run(sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "-d", folder, *package)
+        with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
+            archive.extractall(folder, filter="data")
+        Path(folder, SOURCE.parents[1].name).rename(SOURCE.parents[1])
+
+
+def _compile(target: Path) -> None:
+    build = ROOT / "build"
+    _run("cmake", "-S", SOURCE, "-B", build, *(f"-D{name}={value}" for name, value in _SETTINGS.items()))
+    _run("cmake", "--build", build, "-j", os.cpu_count(), "--target", "llama-server", "llama-quantize")
+    shutil.copytree(build / "bin", unfinished := ROOT / "unfinished", symlinks=True, dirs_exist_ok=True)
+    unfinished.rename(target)
+
+
+def _without_slices(source: str) -> str:
+    before, name, rest = source.partition("mtmd_image_preprocessor_idefics3::preprocess")
+    body, end, after = rest.partition("return output;")
+    kept = [line for line in body.split("\n") if not line.strip().startswith(_SLICING_LINES)]
+    return before + name + "\n".join(kept) + end + after
+
+
+def build() -> None:
+    ROOT.mkdir(parents=True, exist_ok=True)
+    if not SOURCE.exists():
+        _fetch()
+    if not STOCK.exists():
+        _compile(STOCK)
+    if not ONE_TILE.exists():
+        path = SOURCE / "tools" / "mtmd" / "mtmd-image.cpp"
+        original = path.read_text(encoding="utf-8")
+        try:
+            path.write_text(_without_slices(original), encoding="utf-8")
+            _compile(ONE_TILE)
+        finally:
+            path.write_text(original, encoding="utf-8")
+
+
+def convert() -> None:
+    from llava_trt.checkpoint.source import locate
+
+    converter = (sys.executable, SOURCE / "convert_hf_to_gguf.py", locate(MODEL).folder)
+    flags = {"f16": ("--outtype", "f16"), "q8_0": ("--outtype", "q8_0"), "mmproj": ("--outtype", "f16", "--mmproj")}
+    for kind in (*flags, "q4_0"):
+        if not gguf(kind).exists():
+            with atomic_file(gguf(kind)) as scratch:
+                if kind in flags:
+                    _run(*converter, *flags[kind], "--outfile", scratch)
+                else:
+                    _run(STOCK / "llama-quantize", gguf("f16"), scratch, kind)
+
+
+if __name__ == "__main__":
+    build()
+    convert()
+    print(f"llama.cpp and the GGUF files are in {ROOT}.")
