@@ -11,10 +11,10 @@ from cyclopts import Parameter
 from llava_trt.cli.eval import ClusterFlags, ServerFlags
 from llava_trt.cli.flags import JsonFlag, LoadFlags
 from llava_trt.cli.output import Status, say, say_json
+from llava_trt.client.options import ServerOptions
 from llava_trt.cluster.options import ClusterOptions
 from llava_trt.diagnosis.settings import REPORT_FILE, DiagnoseOptions
 from llava_trt.errors import UserError
-from llava_trt.multiple_choice.settings import ServerOptions
 from llava_trt.options import LoadOptions
 
 STATUSES = {"match": Status.DONE, "noise": Status.DONE, "drift": Status.FAILED, "inconclusive": Status.INCONCLUSIVE}

@@ -8,8 +8,9 @@ from cyclopts import Group, Parameter
 from llava_trt.cli.flags import JsonFlag, LoadFlags
 from llava_trt.cli.output import Status, note
 from llava_trt.cli.score import show_score
+from llava_trt.client.options import ServerOptions
 from llava_trt.cluster.options import ClusterOptions
-from llava_trt.multiple_choice.settings import EvalOptions, ServerOptions
+from llava_trt.multiple_choice.settings import EvalOptions
 from llava_trt.options import LoadOptions
 
 EvalFlags = Annotated[EvalOptions, Parameter(name="*", show_default=False)]

@@ -3,6 +3,8 @@
 import os
 from typing import Any, NamedTuple
 
+from llava_trt.client.chat import NO_RAW_PROMPTS
+from llava_trt.client.options import ServerOptions, is_url
 from llava_trt.cluster.options import ClusterOptions
 from llava_trt.diagnosis.candidate import is_transformers_model, wrap_transformers
 from llava_trt.diagnosis.profile import Precision
@@ -10,10 +12,8 @@ from llava_trt.diagnosis.reference import SHARED_OPTIONS, take_reference_options
 from llava_trt.diagnosis.settings import DiagnoseOptions
 from llava_trt.engine.model import Model
 from llava_trt.errors import UserError, validated
-from llava_trt.multiple_choice.chat_api import NO_RAW_PROMPTS
 from llava_trt.multiple_choice.evaluate import split_cluster, split_options
 from llava_trt.multiple_choice.prompts import get_style
-from llava_trt.multiple_choice.settings import ServerOptions, is_url
 from llava_trt.options import CheckpointOptions, LoadOptions
 from llava_trt.storage import expanded
 

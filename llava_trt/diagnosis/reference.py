@@ -12,6 +12,7 @@ from typing import Any
 from llava_trt import __version__
 from llava_trt.checkpoint.reader import Checkpoint, read_checkpoint
 from llava_trt.checkpoint.source import companions, locate
+from llava_trt.client.options import is_url
 from llava_trt.diagnosis.profile import Profile, profile
 from llava_trt.diagnosis.sides import Holder, Side, Unavailable, torch_model
 from llava_trt.diagnosis.traces import Header, Store, read_header, write_header
@@ -21,7 +22,6 @@ from llava_trt.engine.model import Model, is_custom
 from llava_trt.engine.plan import fingerprint
 from llava_trt.errors import UserError, validated
 from llava_trt.memory import NotEnoughMemoryError
-from llava_trt.multiple_choice.settings import is_url
 from llava_trt.options import CheckpointOptions, LoadOptions
 from llava_trt.progress import progress
 from llava_trt.storage import cache_dir, expanded

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from llava_trt.client.server import Server
 from llava_trt.diagnosis import flips, pictures, probes
 from llava_trt.diagnosis.baseline import Baseline
 from llava_trt.diagnosis.cases import Case, Scorer, spread
@@ -18,7 +19,6 @@ from llava_trt.diagnosis.wording import count, number, place
 from llava_trt.errors import UserError
 from llava_trt.language.sampling import Sampling
 from llava_trt.multiple_choice.questions import Question
-from llava_trt.multiple_choice.remote import Server
 from llava_trt.numerics.floor import FAULT_MULTIPLE, NoiseFloor
 from llava_trt.progress import progress
 

@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from llava_trt.client.options import is_url
+from llava_trt.client.server import Server
 from llava_trt.diagnosis.arguments import Location, sort_arguments
 from llava_trt.diagnosis.candidate import open_candidate
 from llava_trt.diagnosis.cases import Case, Scorer
@@ -27,8 +29,6 @@ from llava_trt.engine.cache import scratch_folder
 from llava_trt.engine.manifest import Source
 from llava_trt.engine.model import Model, PromptInput
 from llava_trt.errors import UserError
-from llava_trt.multiple_choice.remote import Server
-from llava_trt.multiple_choice.settings import is_url
 from llava_trt.options import LoadOptions
 from llava_trt.prompt.messages import ImageSource
 from llava_trt.storage import expanded, write_text

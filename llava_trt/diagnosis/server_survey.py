@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from llava_trt.client.chat import RequestFailed, read_chat
+from llava_trt.client.server import Server
 from llava_trt.diagnosis.cases import Case
 from llava_trt.diagnosis.survey import TOP, Answer
-from llava_trt.multiple_choice.chat_api import RequestFailed, read_completion
-from llava_trt.multiple_choice.remote import Server
+from llava_trt.multiple_choice.remote import to_response
 
 # OpenAI's stand-in for a token outside the likeliest.
 _IMPOSSIBLE = -9999
@@ -17,7 +18,7 @@ _IMPOSSIBLE = -9999
 def ask(server: Server, case: Case, max_new_tokens: int) -> Answer:
     try:
         completion = server.complete(case.conversation(), max_new_tokens)
-        response = read_completion(completion, list(case.row.options))
+        response = to_response(read_chat(completion), list(case.row.options))
     except RequestFailed as error:
         return Answer(error=str(error))
     return Answer(

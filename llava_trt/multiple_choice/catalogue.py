@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from llava_trt.client.network import http_client
 from llava_trt.engine.cache import mark_used
 from llava_trt.errors import UserError, first_line, import_extra
-from llava_trt.multiple_choice.network import http_client
 from llava_trt.multiple_choice.records import Record
 from llava_trt.multiple_choice.tables import arrow_records
 from llava_trt.progress import progress

@@ -12,21 +12,23 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from llava_trt.client.chat import NO_RAW_PROMPTS
+from llava_trt.client.options import ServerOptions, is_url
+from llava_trt.client.server import Server
 from llava_trt.cluster.options import ClusterOptions
 from llava_trt.engine.load import load
 from llava_trt.engine.model import Model
 from llava_trt.errors import Schema, UserError, validated
 from llava_trt.multiple_choice import catalogue
 from llava_trt.multiple_choice.answering import Responder, answer_questions
-from llava_trt.multiple_choice.chat_api import NO_RAW_PROMPTS
 from llava_trt.multiple_choice.data import load_questions
 from llava_trt.multiple_choice.local import LocalModel, describe_model, shrink_prefix_cache
 from llava_trt.multiple_choice.prompts import get_style
 from llava_trt.multiple_choice.questions import Question, all_rows, has_images
-from llava_trt.multiple_choice.remote import Server
+from llava_trt.multiple_choice.remote import RemoteModel
 from llava_trt.multiple_choice.run import SCORE_FILE, SUBMISSION_FILE, Run, open_run
 from llava_trt.multiple_choice.scoring import Results, score
-from llava_trt.multiple_choice.settings import EvalOptions, ServerOptions, is_url
+from llava_trt.multiple_choice.settings import EvalOptions
 from llava_trt.multiple_choice.submission import write_submission
 from llava_trt.options import LoadOptions, flag_for
 from llava_trt.progress import progress
@@ -133,7 +135,7 @@ def _responder(
             yield spread, spread.about
     elif is_url(model):
         with Server(os.fspath(model), ServerOptions(**options)) as server:
-            yield server, {"model": server.url, "backend": "url"}
+            yield RemoteModel(server), {"model": server.url, "backend": "url"}
     else:
         with load(model, **options) as loaded, _responder(loaded, {}, questions, cluster) as opened:
             shrink_prefix_cache(loaded)

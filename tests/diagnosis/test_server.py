@@ -8,8 +8,8 @@ from PIL import Image
 import llava_trt
 from eval.faults import named
 from eval.planted import FAULTS
+from llava_trt.client.server import Server
 from llava_trt.diagnosis import probes
-from llava_trt.multiple_choice import remote
 from llava_trt.vision.pixels import ImageFile
 from tests.server.support import serving
 from tests.support import tiny
@@ -55,12 +55,12 @@ def test_a_server_that_ignores_the_image(bench):
 
 
 def test_answers_alone_do_not_pass(bench, monkeypatch):
-    request = remote.Server._request
+    request = Server._request
 
     def without_logprobs(server, route, body):
         return request(server, route, body and {key: value for key, value in body.items() if "logprobs" not in key})
 
-    monkeypatch.setattr(remote.Server, "_request", without_logprobs)
+    monkeypatch.setattr(Server, "_request", without_logprobs)
     found = diagnose_served(bench.engine(), bench)
     assert (found["verdict"], found["flips"]) == ("inconclusive", 0)
 
@@ -80,7 +80,7 @@ def test_a_probe_that_the_server_fails_on_does_not_pass(bench):
 
 
 def test_probes_that_come_without_log_probabilities_neither_pass_nor_blame(bench, monkeypatch):
-    request = remote.Server._request
+    request = Server._request
 
     def bare_probes(server, route, body):
         completion = request(server, route, body)
@@ -88,6 +88,6 @@ def test_probes_that_come_without_log_probabilities_neither_pass_nor_blame(bench
             completion["choices"][0]["logprobs"] = None
         return completion
 
-    monkeypatch.setattr(remote.Server, "_request", bare_probes)
+    monkeypatch.setattr(Server, "_request", bare_probes)
     found = diagnose_served(bench.engine(), bench)
     assert (found["verdict"], found["stages"]["vision"]) == ("inconclusive", "not checked")

@@ -4,7 +4,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from llava_trt.multiple_choice import remote
 from tests.multiple_choice.files import question_rows, save
 
 
@@ -54,7 +53,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_WAIT", 0.001)
+    monkeypatch.setattr("llava_trt.client.server.FIRST_WAIT", 0.001)
     for name in ("LLAVA_TRT_API_KEY", "OPENAI_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     with StandInServer() as running:

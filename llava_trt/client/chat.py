@@ -1,20 +1,20 @@
-"""Conversations as OpenAI chat requests, and chat completions as responses."""
+"""Conversations as OpenAI chat requests, and what a chat completion shows."""
 
 import base64
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
+from llava_trt.client.completion import Completion, Position, Token
 from llava_trt.errors import UserError
-from llava_trt.multiple_choice.letters import first_word
-from llava_trt.multiple_choice.questions import Response
 from llava_trt.prompt.conversation import Conversation
 from llava_trt.vision.pixels import ImageFile
 
+# OpenAI's log-probability for a token outside the likeliest.
+_FILLER = -9999
 NO_RAW_PROMPTS = (
     "A server applies its own chat template, so it cannot take a raw prompt. "
     "Use --prompt-style llava-chat, which has the same words."
@@ -57,35 +57,44 @@ def _data_url(image: ImageFile) -> str:
     return f"data:{media_type};base64,{base64.b64encode(image.data).decode()}"
 
 
-def read_completion(completion: Any, letters: Sequence[str]) -> Response:
+def read_chat(reply: Any) -> Completion:
     try:
-        choice = completion["choices"][0]
+        choice = reply["choices"][0]
         content = choice["message"].get("content") or ""
         text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
         if choice.get("finish_reason") in ("error", "abort"):
             raise RequestFailed(f"the server gave up on the reply: {str(choice.get('error') or choice)[:200]!a}")
-        prompt_tokens = (completion.get("usage") or {}).get("prompt_tokens")
-        return Response(
+        prompt_tokens = (reply.get("usage") or {}).get("prompt_tokens")
+        return Completion(
             text=text.encode(errors="replace").decode(),
-            logprobs=_letter_logprobs(choice.get("logprobs"), letters),
-            prompt_tokens=prompt_tokens if isinstance(prompt_tokens, int) else None,
             finish_reason=str(choice.get("finish_reason") or "stop"),
+            prompt_tokens=prompt_tokens if isinstance(prompt_tokens, int) else None,
+            positions=_positions(choice.get("logprobs")),
         )
     except (LookupError, TypeError, AttributeError):
-        raise RequestFailed(f"the reply is not a chat completion: {str(completion)[:200]!a}") from None
+        raise RequestFailed(f"the reply is not a chat completion: {str(reply)[:200]!a}") from None
 
 
-def _letter_logprobs(logprobs: Any, letters: Sequence[str]) -> dict[str, float] | None:
-    """None unless they are in OpenAI's layout. The reply is good without them."""
-    found: dict[str, list[float]] = {}
+def _positions(logprobs: Any) -> tuple[Position, ...]:
+    """Nothing, unless they are in OpenAI's layout. The reply is good without them."""
     try:
-        tokens = logprobs["content"]
-        for candidate in tokens[first_word([token["token"] for token in tokens])]["top_logprobs"]:
-            value = candidate["logprob"]
-            if value is not None and math.isfinite(value):
-                found.setdefault(candidate["token"].lstrip(" \u2581\u0120"), []).append(float(value))
-    except (LookupError, TypeError, AttributeError, OverflowError):
-        return None
-    if not found:
-        return None
-    return {letter: float(np.logaddexp.reduce(found[letter])) for letter in letters if letter in found}
+        return tuple(
+            Position(_token(entry), likeliest_first(map(_token, entry["top_logprobs"])))
+            for entry in logprobs["content"]
+        )
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        return ()
+
+
+def _token(entry: Any) -> Token:
+    logprob = math.nan if entry.get("logprob") is None else float(entry["logprob"])
+    return Token(
+        text=entry["token"].encode(errors="replace").decode(),
+        logprob=-math.inf if logprob <= _FILLER else logprob,
+        id=entry["id"] if isinstance(entry.get("id"), int) else None,
+        data=bytes(entry["bytes"]) if isinstance(entry.get("bytes"), list) else None,
+    )
+
+
+def likeliest_first(tokens: Iterable[Token]) -> tuple[Token, ...]:
+    return tuple(sorted((token for token in tokens if math.isfinite(token.logprob)), key=lambda token: -token.logprob))

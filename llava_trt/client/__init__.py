@@ -1,0 +1,1 @@
+"""Speaking to OpenAI-compatible servers, and to what each offers beyond that API."""
