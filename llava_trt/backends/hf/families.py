@@ -1,12 +1,14 @@
 """Where each family keeps its modules, and how its processor is called. Nothing else here asks about the family."""
 
+from collections.abc import Mapping
 from operator import attrgetter
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 from PIL.Image import Image
-from transformers import LlavaImageProcessorPil, LlavaModel
+from transformers import LlavaImageProcessor, LlavaImageProcessorPil, LlavaModel
 from transformers.models.llava_next.modeling_llava_next import get_anyres_image_grid_shape
 
 from llava_trt.errors import UserError
@@ -46,6 +48,8 @@ class VisionFamily(Family):
     decoder_path = "model.language_model"
     vision_paths = ("model.vision_tower", "model.multi_modal_projector")
     groups_images = False
+    untiled: Mapping[str, Any] | None = MappingProxyType({})
+    """The processor's arguments for one tile per image. None: it has none."""
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -57,7 +61,7 @@ class VisionFamily(Family):
 
     def largest_canvas(self, image_processor: Any, image: Image, tiling: bool) -> float:
         """In pixels. transformers pads, or scales the whole of a thin strip up, before it crops."""
-        if isinstance(image_processor, LlavaImageProcessorPil) and image_processor.do_pad:
+        if isinstance(image_processor, LlavaImageProcessor | LlavaImageProcessorPil) and image_processor.do_pad:
             return max(image.size) ** 2
         return (image_processor.size.get("shortest_edge") or 0) ** 2 * max(image.size) / min(image.size)
 
@@ -83,6 +87,8 @@ class VisionFamily(Family):
 
 class LlavaNext(VisionFamily):
     """Untiled, an image is its first tile alone, which transformers' model takes though its processor never gives."""
+
+    untiled = None
 
     @classmethod
     def image_paths(cls) -> tuple[str, ...]:
@@ -146,9 +152,10 @@ class LlavaOnevision(LlavaNext):
 class Idefics3(VisionFamily):
     decoder_path = "model.text_model"
     vision_paths = ("model.vision_model", "model.connector")
+    untiled = MappingProxyType({"do_image_splitting": False})
 
     def preprocess(self, image_processor: Any, image: Image, tiling: bool) -> Pixels:
-        untiled = {} if tiling else {"do_image_splitting": False}
+        untiled = {} if tiling else self.untiled
         output = image_processor([[image]], return_row_col_info=True, return_tensors="np", **untiled)
         layout = TileLayout(*image.size, int(output["rows"][0][0]), int(output["cols"][0][0]))
         return Pixels(output["pixel_values"][0], layout)

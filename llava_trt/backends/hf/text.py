@@ -29,15 +29,15 @@ class Prompter:
     def __init__(self, family: Family, processor: Any, chat: Chat) -> None:
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self._vision = family if isinstance(family, VisionFamily) else None
-        self._processor = processor
+        self.processor = processor
         self._placeholder = processor.image_token if self._vision else None
-        self._template = processor.chat_template or chat.template
+        self.template = processor.chat_template or chat.template
         self._content_parts = chat.content_parts
-        self._lock = threading.Lock()  # Each call sets the tokenizer's truncation and padding.
+        self.lock = threading.Lock()  # Each call sets the tokenizer's truncation and padding.
 
     def __call__(self, conversation: Conversation, layouts: Sequence[TileLayout]) -> Prompt:
-        with self._lock, quiet_and_exact:
-            raw = skips_template(conversation, self._template)
+        with self.lock, quiet_and_exact:
+            raw = skips_template(conversation, self.template)
             text = raw_text(conversation, self._placeholder) if raw else self._render(conversation)
             # As `apply_chat_template(tokenize=True)` decides, which differs between processors and tokenizers.
             has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
@@ -47,7 +47,7 @@ class Prompter:
                 if getattr(self._vision.model.config, TOKENISES_SIDES, False):
                     return self._each_side(text, add_special_tokens, self._vision.model.config.image_token_id)
             token_ids = tuple(self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"])
-        return Prompt(token_ids, image_spans(token_ids, self._processor.image_token_id) if layouts else ())
+        return Prompt(token_ids, image_spans(token_ids, self.processor.image_token_id) if layouts else ())
 
     def _each_side(self, text: str, add_special_tokens: bool, placeholder_id: int) -> Prompt:
         """As LLaVA's own code does: the text between images is tokenised as if it stood alone."""
@@ -62,9 +62,9 @@ class Prompter:
 
     def _render(self, conversation: Conversation) -> str:
         try:
-            return self._processor.apply_chat_template(
+            return self.processor.apply_chat_template(
                 template_messages(conversation, self._placeholder, self._content_parts),
-                chat_template=None if self._processor.chat_template else self._template,
+                chat_template=None if self.processor.chat_template else self.template,
                 tokenize=False,
                 add_generation_prompt=not conversation.continue_final,
                 continue_final_message=conversation.continue_final,
@@ -73,12 +73,12 @@ class Prompter:
             raise UserError(f"The chat template refused these messages: {first_line(error)}. Change them.") from None
 
     def _expand(self, family: VisionFamily, text: str, layouts: Sequence[TileLayout]) -> str:
-        if (found := text.count(self._processor.image_token)) != len(layouts):
+        if (found := text.count(self.processor.image_token)) != len(layouts):
             raise UserError(
                 f"The prompt has {found} {self._placeholder} placeholders for {len(layouts)} images. Give one for each."
             )
-        expansions = [family.expansion(self._processor, layout) for layout in layouts]
-        return self._processor.get_text_with_replacements([text], expansions)[0][0]
+        expansions = [family.expansion(self.processor, layout) for layout in layouts]
+        return self.processor.get_text_with_replacements([text], expansions)[0][0]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The image stages: transformers' image processor, tower, projector and merge."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,13 @@ class Preprocessor:
         except ValueError as error:
             raise UserError(f"transformers cannot preprocess {name}: {first_line(error)}. Resize the image.") from None
         return Pixels(np.asarray(pixels.values, np.float32), pixels.layout)
+
+    @property
+    def plain_options(self) -> Mapping[str, Any] | None:
+        """The arguments with which transformers' processor does the same. None if it cannot."""
+        if self.square:
+            return None
+        return {} if self.tiling else self.family.untiled
 
     def _squared(self, image: Image) -> Image:
         if self.square is None:
