@@ -82,6 +82,8 @@ class LoadOptions(BuildOptions):
     """CPU threads. Default: one per available core."""
     allow_failed_check: bool = False
     """Run an engine even though it failed its self-check."""
+    trust_remote_code: bool = False
+    """Let transformers run the Python code that a checkpoint brings. Only for a checkpoint that you trust."""
     feature_cache_mib: NonNegativeInt = 256
     """Memory for the features of recent images."""
     prefix_cache_mib: NonNegativeInt | None = None

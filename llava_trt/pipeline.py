@@ -1,8 +1,8 @@
 """The stages wired together. Generating, serving, evaluating and diagnosing all run through here."""
 
-from collections.abc import Mapping, Sized
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sized
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 from llava_trt import stages
 from llava_trt.dtypes import Array, cast_checked
@@ -33,6 +33,9 @@ class Pipeline:
     feature_cache_bytes: int = 0
     preprocess_grouped: stages.Preprocessor | None = None  # Takes over for a prompt with several images.
     special_ids: Mapping[str, int] = field(default_factory=dict)  # The tokens that a reply's text leaves out.
+    vision_takes_layout: bool = False  # The tower is then called with an image's layout too. `see` knows.
+    # Stages that run inside `language`, from `Prompt.pixels`. Their outputs cannot be read or replaced.
+    hidden: frozenset[str] = frozenset()
     features: FeatureCache = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -51,9 +54,17 @@ class Pipeline:
         opened = self._open(files, cache, grouped)
         prompt = self.prompt(conversation, [opened[file].layout for file in files])
         self.language.limits.check_prompt_length(len(prompt.token_ids))
+        if self.hidden:
+            pixels = tuple(cast(Pixels, opened[file]) for file in files)
+            return replace(prompt, pixels=pixels), self.embed(prompt.token_ids)
         encoded = {file: self._encode(file, image, cache, grouped) for file, image in opened.items()}
         embeds = self.splice(prompt, self.embed(prompt.token_ids), [encoded[file].rows for file in files])
         return prompt, self.hand_over(embeds)
+
+    def see(self, pixels: Pixels) -> Array:
+        """One image's features, from the tower."""
+        tower: Callable[..., Array] = self.vision
+        return tower(pixels.values, pixels.layout) if self.vision_takes_layout else tower(pixels.values)
 
     def groups(self, files: Sized) -> bool:
         """Whether a prompt with these images gets `preprocess_grouped`."""
@@ -88,6 +99,6 @@ class Pipeline:
         self, file: ImageFile, image: Pixels | ImageFeatures, cache: FeatureCache, grouped: bool
     ) -> ImageFeatures:
         if isinstance(image, Pixels):
-            image = ImageFeatures(self.projector(self.vision(image.values), image.layout), image.layout)
+            image = ImageFeatures(self.projector(self.see(image), image.layout), image.layout)
             cache.put(file, image, grouped)
         return image

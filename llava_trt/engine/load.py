@@ -5,19 +5,18 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from llava_trt.backends.base import BuildSettings, get_backend
-from llava_trt.checkpoint.reader import read_checkpoint
 from llava_trt.checkpoint.source import absolute, locate
 from llava_trt.engine.assemble import assemble
 from llava_trt.engine.build import ensure_engine
 from llava_trt.engine.cache import mark_used
 from llava_trt.engine.manifest import Manifest, SelfCheck, Source, is_engine, read_manifest
 from llava_trt.engine.model import Model
-from llava_trt.engine.plan import choose_backend, fingerprint, library_versions, plan_build
+from llava_trt.engine.plan import choose_backend, fingerprint, plan_build
+from llava_trt.engine.reference import load_on_hf
 from llava_trt.errors import UserError, validated
 from llava_trt.language.generation_config import sampling_from_config
 from llava_trt.options import BackendName, LoadOptions, flag_for
@@ -44,7 +43,7 @@ def load(model: str | os.PathLike[str], **options: Any) -> Model:
         _require_runnable(manifest.settings.backend, chosen)
         return _load_engine(name, real_folder(folder), manifest, chosen)
     if chosen.backend == "hf":
-        return _load_reference(name, chosen)
+        return load_on_hf(name, chosen)
     backend = choose_backend(chosen)
     _require_runnable(backend, chosen)
     get_backend(backend).check_build(chosen)
@@ -63,18 +62,6 @@ def load(model: str | os.PathLike[str], **options: Any) -> Model:
     mark_used(folder)
     # The checkpoint may have moved since an identical one was built.
     return _load_engine(name, folder, manifest.model_copy(update={"source": Source.of(plan.source)}), chosen)
-
-
-def _load_reference(name: str, options: LoadOptions) -> Model:
-    checkpoint = read_checkpoint(locate(name, options=options))
-    from llava_trt.backends.hf.load import load_reference
-
-    pipeline, settings = load_reference(checkpoint, options)
-    source = checkpoint.source
-    identity = fingerprint(source.identity, settings.model_dump(), library_versions(), version("torch"))
-    return Model(
-        name, pipeline, checkpoint.description, checkpoint.tokenizer, settings, options, identity, source.folder, None
-    )
 
 
 def _load_engine(name: str, folder: Path, manifest: Manifest, options: LoadOptions) -> Model:

@@ -4,13 +4,15 @@ import dataclasses
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from tokenizers import Tokenizer
 
 from llava_trt.backends.base import BuildSettings
 from llava_trt.checkpoint.description import ModelDescription
+from llava_trt.checkpoint.facts import ModelFacts
 from llava_trt.dtypes import Array
 from llava_trt.engine.manifest import Manifest
 from llava_trt.errors import UserError
@@ -33,7 +35,8 @@ class Model:
     name: str
     """The hub id or folder that was loaded."""
     pipeline: Pipeline
-    description: ModelDescription
+    description: ModelDescription | None
+    """None for a model that only the hf back end runs."""
     tokenizer: Tokenizer
     settings: BuildSettings
     options: LoadOptions
@@ -43,6 +46,11 @@ class Model:
     """The engine folder or, on the hf back end, the checkpoint folder."""
     manifest: Manifest | None
     """None on the hf back end."""
+    undescribed_facts: ModelFacts | None = None
+
+    @cached_property
+    def facts(self) -> ModelFacts:
+        return self.undescribed_facts or ModelFacts.of(cast(ModelDescription, self.description))
 
     @property
     def backend(self) -> str:
@@ -83,12 +91,16 @@ class Model:
         self, prompt: PromptInput, images: Sequence[ImageSource] = (), *, prefill: str | None = None
     ) -> dict[str, Array]:
         """What the language model would be handed, in the form that `inputs_embeds` takes on any back end."""
+        if self.pipeline.hidden:
+            raise UserError(f"{self.name} runs in one piece, so its embeddings cannot be read. Use `generate`.")
         return named_tensors(*self.pipeline.prepare(self.conversation(prompt, images, prefill)))
 
     def replace(self, **stages: Any) -> "Model":
         """This model with some stages swapped for the caller's. Both share the remaining stages."""
         if unknown := sorted(set(stages) - set(STAGES)):
             raise UserError(f"Unknown stage {unknown[0]!r}. Choose from: {', '.join(STAGES)}.")
+        if hidden := sorted(set(stages) & self.pipeline.hidden):
+            raise UserError(f"{self.name} runs in one piece, so its {hidden[0]} cannot be replaced. Patch the model.")
         if "preprocess" in stages:
             stages["preprocess_grouped"] = None
         pipeline = dataclasses.replace(self.pipeline, **stages)

@@ -34,7 +34,7 @@ class LocalModel:
 
     @property
     def default_style(self) -> str:
-        return self._model.description.chat.benchmark_prompt
+        return self._model.facts.benchmark_prompt
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class LocalModel:
 
 def describe_model(model: Model, with_images: bool) -> dict[str, Any]:
     """What a run records about a model beside its identity. Refuses one that cannot read the questions."""
-    if with_images and model.description.vision is None:
+    if with_images and not model.facts.reads_images:
         raise UserError(f"{model.name} reads text only, and the questions have images. Use a vision model.")
     source = model.manifest.source.model_dump() if model.manifest else {"name": str(model.folder)}
     environment = model.manifest.environment if model.manifest else {}
@@ -103,9 +103,9 @@ def describe_model(model: Model, with_images: bool) -> dict[str, Any]:
 
 def shrink_prefix_cache(model: Model) -> None:
     """Hold one longest prompt. A benchmark never returns to a prefix, so a larger cache would only fill memory."""
-    language, decoder = model.pipeline.language, model.description.decoder
-    if isinstance(language, Scheduler) and model.options.prefix_cache_mib is None:
-        token_bytes = kv_bytes_per_token(decoder, "float32")
+    language, description = model.pipeline.language, model.description
+    if isinstance(language, Scheduler) and description and model.options.prefix_cache_mib is None:
+        token_bytes = kv_bytes_per_token(description.decoder, "float32")
         language.cache.max_bytes = min(language.cache.max_bytes, language.limits.max_seq_len * token_bytes)
 
 

@@ -1,9 +1,9 @@
 """A request's messages, and the token ids that they become."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from llava_trt.vision.pixels import ImageFile
+from llava_trt.vision.pixels import ImageFile, Pixels
 
 
 @dataclass(frozen=True)
@@ -35,3 +35,7 @@ class Prompt:
     token_ids: tuple[int, ...]
     image_spans: tuple[Span, ...] = ()
     """The runs of placeholders, in order. They take the images' rows, in order; one image may fill several."""
+    extras: str = field(default="", repr=False)
+    """JSON: what else the model derives its positions and masks from. Keep it with a prompt that you extend."""
+    pixels: tuple[Pixels, ...] = field(default=(), repr=False, compare=False)
+    """Each image as `preprocess` gave it, only where the pipeline has `hidden` stages."""

@@ -32,8 +32,8 @@ class PromptBuilder:
         self._vocabulary = vocabulary
         self._metrics = metrics
         self._max_image_bytes = model.options.max_image_bytes
-        self._vision = vision = model.description.vision
-        special = set(special_ids(model.tokenizer)) | ({vision.placeholder} if vision else set())
+        self._facts = facts = model.facts
+        special = set(special_ids(model.tokenizer)) | ({facts.placeholder} if facts.placeholder else set())
         self._special = re.compile("|".join(map(re.escape, sorted(special))) or "(?!)")
 
     def requests(self, body: ChatRequest | CompletionRequest, fetched: Mapping[str, bytes]) -> list[LanguageRequest]:
@@ -84,7 +84,7 @@ class PromptBuilder:
         limits.check_prompt_length(len(ids))
         if max(ids) >= limits.vocab_size:
             raise ApiError(400, f"A token id is outside the vocabulary. Use 0 to {limits.vocab_size - 1}.", "prompt")
-        if self._vision and self._vision.placeholder_id in ids:
+        if self._facts.placeholder_id in ids:
             raise ApiError(400, "The prompt has an image token. Send images to /v1/chat/completions.", "prompt")
         return Prompt(tuple(ids)), self._pipeline.hand_over(self._pipeline.embed(ids))
 

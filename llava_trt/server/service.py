@@ -71,7 +71,7 @@ class Service:
             "owned_by": "llava-trt",
             "max_model_len": model.pipeline.language.limits.max_seq_len,
             "backend": model.backend,
-            "benchmark_prompt": model.description.chat.benchmark_prompt,
+            "benchmark_prompt": model.facts.benchmark_prompt,
             "self_check": check and {"status": check.status, "summary": check.summary},
         }
 
@@ -115,8 +115,7 @@ class Service:
         if len(images) > self._options.max_images:
             message = f"The request has {len(images)} images, and the limit is {self._options.max_images}."
             raise ApiError(400, f"{message} Send fewer, or raise --max-images.", "messages")
-        vision = self._model.description.vision
-        tiled = vision is not None and vision.preprocessing.cuts_tiles and self._model.options.tiling
+        tiled = self._model.facts.cuts_tiles and self._model.options.tiling
         if tiled and any(image.detail == "low" for image in images):
             message = "detail 'low' is not supported per request. Leave it out, or start the server with --no-tiling."
             raise ApiError(400, message, "messages", "unsupported_parameter")

@@ -17,6 +17,8 @@ from llava_trt.server.options import ServeOptions
 
 def create_warm_app(model: Model, options: ServeOptions) -> ASGIApp:
     """A back end may load a graph on first use. After this, none is left to load, or to turn out damaged."""
+    if model.description is None:  # Loading it has run every stage.
+        return create_app(model, options)
     if model.description.vision:
         # An overflow says that the stage has loaded, and need not recur on a client's input.
         with suppress(NumericalError):

@@ -1,8 +1,10 @@
 """An image as it passes from stage to stage."""
 
 import hashlib
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
+from typing import Any
 
 from llava_trt.dtypes import Array
 
@@ -27,10 +29,26 @@ class TileLayout:
     rows: int = 0
     columns: int = 0
 
+    def portable(self) -> tuple[int | str, ...]:
+        """As JSON values, for `layout_from`. A caller's stage may count in NumPy's integers."""
+        return tuple(value if isinstance(value, str) else int(value) for value in astuple(self))
+
+
+@dataclass(frozen=True)
+class ProcessorLayout(TileLayout):
+    """The layout of an image for a model that has no description."""
+
+    extras: str = field(default="{}", repr=False)
+    """JSON: all that the image processor gave beside the pixels, such as a grid or a mask."""
+
+
+def layout_from(values: Sequence[Any]) -> TileLayout:
+    return (ProcessorLayout if isinstance(values[-1], str) else TileLayout)(*values)
+
 
 @dataclass(frozen=True)
 class Pixels:
-    values: Array  # [tiles, 3, size, size] float32
+    values: Array  # [tiles, 3, size, size] float32. With a `ProcessorLayout`, the shape is the model's own.
     layout: TileLayout
 
 
