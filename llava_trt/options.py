@@ -52,7 +52,7 @@ class BuildOptions(CheckpointOptions):
     dtype: DType | None = None
     """The language model's dtype. Default: float16 on a GPU, float32 on a CPU."""
     vision_dtype: DType | None = None
-    """The dtype of the vision tower and the projector. Default: float32."""
+    """The dtype of the vision tower and the projector. Default: float32, or what --vision-engine shows."""
     weights: Quantization | None = None
     """Quantise the language model's weights. fp8 is for trtllm."""
     vision_weights: Literal["int8"] | None = None
@@ -72,6 +72,8 @@ class BuildOptions(CheckpointOptions):
 class LoadOptions(BuildOptions):
     """Build options, and the choices that can change from one load to the next."""
 
+    vision_engine: Path | None = None
+    """Your own vision stage: an .onnx file, a TensorRT plan, or a folder from NVIDIA's multimodal example."""
     tiling: bool = True
     """Split large images into tiles, if the model does. --no-tiling gives one tile per image."""
     embeds_dtype: DType | None = None

@@ -39,6 +39,11 @@ class TappedTower(Protocol):
         ...
 
 
+def holds_projector(tower: VisionTower) -> bool:
+    """Whether it gives [tiles, rows per tile, hidden], already projected. The projector stage then only joins them."""
+    return getattr(tower, "holds_projector", False)
+
+
 class LanguageModel(Protocol):
     @property
     def limits(self) -> LanguageLimits: ...

@@ -9,6 +9,7 @@ from tests.stand_ins.tensorrt import tensorrt_stand_in  # noqa: F401
 from tests.stand_ins.trtllm import trtllm_stand_in  # noqa: F401
 from tests.support import tiny
 from tests.support.browser import browser, page  # noqa: F401
+from tests.support.exports import export_vision
 
 # The suite runs a process per core, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -35,6 +36,16 @@ def models(checkpoints):
 
     return functools.cache(
         lambda name, backend="onnx", **options: llava_trt.load(checkpoints(name), backend=backend, threads=1, **options)
+    )
+
+
+@pytest.fixture(scope="session")
+def exports(checkpoints, tmp_path_factory):
+    """`exports(name, **options)` is a tiny model's tower as an ONNX file. The options are `export_vision`'s."""
+    return functools.cache(
+        lambda name, **options: export_vision(
+            checkpoints(name), tmp_path_factory.mktemp("export") / "vision.onnx", **options
+        )
     )
 
 

@@ -55,7 +55,7 @@ def _image_stages(folder: Path, vision: Vision | None, runtime: Runtime, options
     if vision is None:
         return {**dict.fromkeys(("image", "preprocess", "vision", "projector"), no_vision), "max_tiles": 0}
 
-    newline = _read_newline(folder) if vision.any_resolution else None
+    newline = read_newline(folder) if vision.any_resolution else None
 
     def projector(features: Array, layout: TileLayout) -> Array:
         tiles = runtime.projector(features)
@@ -76,7 +76,7 @@ def write_newline(folder: Path, newline: Array) -> None:
     np.save(folder / _NEWLINE_FILE, newline.astype(np.float32))
 
 
-def _read_newline(folder: Path) -> Array:
+def read_newline(folder: Path) -> Array:
     try:
         return np.asarray(np.load(folder / _NEWLINE_FILE), np.float32)
     except ValueError as error:

@@ -15,6 +15,7 @@ from llava_trt.engine.build import ensure_engine
 from llava_trt.engine.cache import mark_used
 from llava_trt.engine.manifest import Manifest, SelfCheck, Source, is_engine, read_manifest
 from llava_trt.engine.model import Model
+from llava_trt.engine.own_vision import load_with_vision_engine
 from llava_trt.engine.plan import choose_backend, fingerprint, plan_build
 from llava_trt.engine.reference import load_on_hf
 from llava_trt.errors import UserError, validated
@@ -37,6 +38,10 @@ def load(model: str | os.PathLike[str], **options: Any) -> Model:
         raise UserError(
             "Only `eval` and `diagnose` take a URL. Give a hub id, a checkpoint folder or an engine folder."
         )
+    return load_with_vision_engine(name, chosen, _load) if chosen.vision_engine else _load(name, chosen)
+
+
+def _load(name: str, chosen: LoadOptions) -> Model:
     if is_engine(folder := expanded(name)):
         manifest = read_manifest(folder)
         _refuse_other_settings(name, manifest, chosen)

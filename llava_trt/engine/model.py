@@ -2,7 +2,7 @@
 
 import dataclasses
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +11,15 @@ from typing import Any, Self, cast
 from tokenizers import Tokenizer
 
 from llava_trt.backends.base import BuildSettings
-from llava_trt.checkpoint.description import ModelDescription
+from llava_trt.backends.vision_engine.engine import VisionEngine
+from llava_trt.checkpoint.description import ModelDescription, Vision
 from llava_trt.checkpoint.facts import ModelFacts
+from llava_trt.checkpoint.reader import read_checkpoint
+from llava_trt.checkpoint.source import locate
+from llava_trt.checkpoint.weights import NEWLINE
 from llava_trt.dtypes import Array
+from llava_trt.engine.assemble import read_newline
+from llava_trt.engine.image_embeds import FusedTower, joining
 from llava_trt.engine.manifest import Manifest
 from llava_trt.errors import UserError
 from llava_trt.language.injection import injected_request, named_tensors
@@ -23,6 +29,7 @@ from llava_trt.options import LoadOptions
 from llava_trt.pipeline import Pipeline
 from llava_trt.prompt.conversation import Conversation
 from llava_trt.prompt.messages import ImageSource, to_conversation
+from llava_trt.stages import holds_projector
 
 PromptInput = str | Sequence[Mapping[str, Any]]
 STAGES = ("image", "preprocess", "prompt", "vision", "projector", "embed", "splice", "language", "detokenize")
@@ -96,9 +103,18 @@ class Model:
         return named_tensors(*self.pipeline.prepare(self.conversation(prompt, images, prefill)))
 
     def replace(self, **stages: Any) -> "Model":
-        """This model with some stages swapped for the caller's. Both share the remaining stages."""
-        if unknown := sorted(set(stages) - set(STAGES)):
-            raise UserError(f"Unknown stage {unknown[0]!r}. Choose from: {', '.join(STAGES)}.")
+        """This model with some stages swapped for the caller's. Both share the remaining stages.
+
+        `image_embeds` takes the place of `vision` and `projector` together.
+        """
+        if unknown := sorted(set(stages) - {*STAGES, "image_embeds"}):
+            raise UserError(f"Unknown stage {unknown[0]!r}. Choose from: {', '.join(STAGES)}, image_embeds.")
+        if "image_embeds" in stages:
+            if stages.keys() & {"vision", "projector"}:
+                raise UserError("image_embeds replaces vision and projector together. Give it, or them.")
+            stages |= _fused_stages(self, stages.pop("image_embeds"))
+        elif "vision" in stages and "projector" not in stages and holds_projector(self.pipeline.vision):
+            raise UserError("This model's tower holds its projector. Replace image_embeds, or vision and projector.")
         if hidden := sorted(set(stages) & self.pipeline.hidden):
             raise UserError(f"{self.name} runs in one piece, so its {hidden[0]} cannot be replaced. Patch the model.")
         if "preprocess" in stages:
@@ -108,6 +124,8 @@ class Model:
 
     def close(self) -> None:
         self.pipeline.language.close()
+        if isinstance(self.pipeline.vision, VisionEngine):
+            self.pipeline.vision.close()
 
     def __enter__(self) -> Self:
         return self
@@ -153,6 +171,30 @@ class Model:
         for token_id in self.tokenizer.encode("0", add_special_tokens=False).ids:
             decoder.push(token_id)
         return decoder
+
+
+def _fused_stages(model: Model, function: Callable[[Array], Any]) -> dict[str, Any]:
+    vision, hidden_size = described_vision(model, "image_embeds")
+    projector = joining(vision, hidden_size, image_newline(model, vision), "image_embeds")
+    return {"vision": FusedTower(function), "projector": projector}
+
+
+def described_vision(model: Model, wanted: str) -> tuple[Vision, int]:
+    """What a stage of the user's must fit: the vision half, and the decoder's width."""
+    if model.description is None:
+        raise UserError(f"{wanted} needs a model that `llava-trt build` takes, and {model.name} is none. Leave it out.")
+    if model.description.vision is None:
+        raise UserError(f"This model has no vision stage. Leave out {wanted}.")
+    return model.description.vision, model.description.decoder.hidden_size
+
+
+def image_newline(model: Model, vision: Vision) -> Array | None:
+    """The row that ends each line of an image's tiles, in the families that have one."""
+    if not vision.any_resolution:
+        return None
+    if model.manifest:
+        return read_newline(model.folder)
+    return read_checkpoint(locate(model.folder, options=model.options)).weights[NEWLINE]
 
 
 def custom_fingerprint() -> str:

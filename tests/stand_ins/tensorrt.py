@@ -7,6 +7,7 @@ Its enums are TensorRT-RTX's, and tests/tensorrt/test_stand_ins.py holds its oth
 
 import json
 import math
+import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ import pytest
 
 from llava_trt.backends.tensorrt import availability
 
-_TYPE_NAMES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16", "int32": "INT32"}
+_TYPE_NAMES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16", "int32": "INT32", "bool": "BOOL"}
 
 
 class _Tensor:
@@ -174,6 +175,16 @@ class ICudaEngine(_Part):
     def get_tensor_shape(self, name):
         return self._tensors[name].shape
 
+    def get_tensor_mode(self, name):
+        return self._api.TensorIOMode.INPUT if name in self._inputs else self._api.TensorIOMode.OUTPUT
+
+    def get_tensor_format(self, name):
+        return self._api.TensorFormat.LINEAR
+
+    def get_tensor_profile_shape(self, name, profile_index):
+        low, high = self._profiles[profile_index][name]
+        return [low, high, high]
+
     def create_execution_context(self):
         return IExecutionContext(self)
 
@@ -198,6 +209,20 @@ class IExecutionContext(_Part):
         self._shapes[name] = tuple(shape)
         return True
 
+    def get_tensor_shape(self, name):
+        """TensorRT works out the sizes that an export left open. This runs the graph to see them."""
+        import numpy as np
+
+        tensors, shapes = self._engine._tensors, self._shapes
+        if name in shapes:
+            return shapes[name]
+        named = {dim: size for each in shapes for dim, size in zip(tensors[each]._dims, shapes[each], strict=True)}
+        shape = tuple(named.get(dim, dim) for dim in tensors[name]._dims)
+        if all(isinstance(size, int) for size in shape):
+            return shape
+        ones = {each: np.ones(shapes[each], tensors[each]._numpy) for each in shapes}
+        return self._engine._evaluator.run([name], ones)[0].shape
+
     def set_tensor_address(self, name, memory):
         if name not in self._engine._tensors or memory % 256:
             return self._fail(f"Invalid tensor name, or an address that is not aligned to 256 bytes: {name}")
@@ -216,10 +241,10 @@ class IExecutionContext(_Part):
                     return self._fail(f"Dimensions with name {dim} must be equal")
         addresses = dict(self._addresses)
         gpus.runs.append(SimpleNamespace(profile=self._profile, shapes=dict(self._shapes), addresses=addresses))
+        shapes = {name: self.get_tensor_shape(name) for name in engine._tensors}
 
         def bound(name):
-            tensor = engine._tensors[name]
-            shape = [named.get(dim, dim) for dim in tensor._dims]
+            tensor, shape = engine._tensors[name], shapes[name]
             memory = gpus.memory(addresses[name], math.prod(shape) * tensor._numpy.itemsize)
             return memory.view(tensor._numpy).reshape(shape)
 
@@ -245,6 +270,7 @@ class Module:
         self._gpus = gpus
         self.ILogger = type("ILogger", (), {"Severity": real.ILogger.Severity})
         self.DataType, self.BuilderFlag = real.DataType, real.BuilderFlag
+        self.TensorIOMode, self.TensorFormat, self.Logger = real.TensorIOMode, real.TensorFormat, real.Logger
         self.NetworkDefinitionCreationFlag = real.NetworkDefinitionCreationFlag
 
     def Builder(self, logger):
@@ -252,6 +278,18 @@ class Module:
 
     def Runtime(self, logger):
         return Runtime(self, logger)
+
+
+def take_over_process(version):
+    """For a process of its own, whose `import tensorrt` and CUDA bindings then give the stand-ins."""
+    import cuda.bindings
+
+    from tests.stand_ins.cuda_runtime import CudaRuntime, Gpus
+
+    gpus = Gpus()
+    sys.modules["tensorrt"] = module = Module(gpus)
+    module.__version__ = version
+    sys.modules["cuda.bindings.runtime"] = cuda.bindings.runtime = CudaRuntime(gpus)
 
 
 @contextmanager

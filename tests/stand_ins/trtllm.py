@@ -11,6 +11,8 @@ import pytest
 from llava_trt.backends.trtllm.interpreter import PYTHON_VARIABLE
 
 REPOSITORY = Path(__file__).parents[2]
+# Not that of the TensorRT in the tests' own process, so a plan loads in only one of the two.
+TENSORRT_VERSION = "10.14.0.16"
 _LIBRARY = "from tests.stand_ins.trtllm_library"
 # The files of each release, under their real names.
 _ENGINES = {
@@ -49,6 +51,9 @@ def install(folder, version="1.2.1"):
         file = folder / "tensorrt_llm" / name
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text + "\n")
+    (folder / "tensorrt.py").write_text(
+        f"from tests.stand_ins.tensorrt import take_over_process\ntake_over_process({TENSORRT_VERSION!r})\n"
+    )
     stand_in.journal.touch()
     variables = [f"PYTHONPATH={folder}:{REPOSITORY}", f"STAND_IN_JOURNAL={stand_in.journal}"]
     stand_in.python.write_text(f'#!/bin/sh\nexec {shlex.join(["env", *variables, sys.executable])} "$@"\n')

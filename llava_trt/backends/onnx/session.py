@@ -61,7 +61,7 @@ class Session:
                 # Otherwise a new tower could run with the old decoder.
                 raise EngineError(f"{self._path.parent} was rebuilt or deleted while in use. Load it again.")
             try:
-                self._loaded = self._loaded or self._load()
+                self._loaded = self._loaded or open_session(self._path, self._cores.threads)
                 yield self._loaded
             except Exception as error:  # ONNX Runtime's errors share no base class.
                 raise EngineError(
@@ -69,12 +69,13 @@ class Session:
                     "Check the free memory, or rebuild the engine."
                 ) from error
 
-    def _load(self) -> Any:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = self._cores.threads
-        options.log_severity_level = 4
-        # Spinning between operators is worth much in a decode step; between runs it would starve other sessions.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        # A memory plan is kept for every input shape, and prompts come in every length.
-        options.enable_mem_pattern = False
-        return onnxruntime.InferenceSession(self._path, options, providers=["CPUExecutionProvider"])
+
+def open_session(path: Path, threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    # Spinning between operators is worth much in a decode step; between runs it would starve other sessions.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A memory plan is kept for every input shape, and prompts come in every length.
+    options.enable_mem_pattern = False
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

@@ -84,7 +84,7 @@ def open(engine: Engine, embed: stages.Embedder, options: LoadOptions) -> Runtim
     with ExitStack() as on_failure:
         on_failure.callback(gpu.close)
         gpu.require_memory([*details.signatures(description), decoder], settings.max_batch_size * slot_bytes)
-        vision = load_vision(gpu, description, details)
+        vision = load_vision(gpu, description, details, options)
         runner = TensorRtRunner(gpu, engine, decoder)
         language = Scheduler(runner, embed, engine.prefix_cache_bytes(options, settings.dtype), gpu.turns.turn)
         on_failure.pop_all()

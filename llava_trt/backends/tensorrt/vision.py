@@ -1,5 +1,6 @@
 """The tower and the projector as plans. The trtllm back end uses them too."""
 
+import functools
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -45,7 +46,8 @@ class _TileStage:
     """A plan with one input and one output, each a row of tiles."""
 
     def __init__(self, gpu: Gpu, signature: Signature, max_tiles: int) -> None:
-        self._device, self._plan, self._max_tiles = gpu.device, gpu.load(signature), max_tiles
+        self._device, self._max_tiles = gpu.device, max_tiles
+        self.plan = functools.cache(lambda: gpu.load(signature))
         (self._input,), (self._output,) = signature.inputs, signature.outputs
         self._turns = gpu.turns
         self._one_run = threading.Lock()  # So that only one image at a time queues ahead of a decode step.
@@ -57,9 +59,10 @@ class _TileStage:
     def _run(self, tiles: Array) -> Array:
         sizes = {"tiles": len(tiles)}
         with self._one_run, self._turns.turn(), self._device.turn():
-            self._plan.upload(self._input, tiles, sizes)
-            self._plan.run(0, sizes)
-            return self._plan.download(self._output, sizes)
+            plan = self.plan()
+            plan.upload(self._input, tiles, sizes)
+            plan.run(0, sizes)
+            return plan.download(self._output, sizes)
 
 
 def build_vision(checkpoint: Checkpoint, settings: BuildSettings, folder: Path, device: int = 0) -> dict[str, Any]:
@@ -83,13 +86,16 @@ def open_vision(engine: Engine, details: Mapping[str, Any], options: LoadOptions
     with ExitStack() as on_failure:
         on_failure.callback(gpu.close)
         gpu.require_memory(known.signatures(engine.description))
-        plans = load_vision(gpu, engine.description, known)
+        plans = load_vision(gpu, engine.description, known, options)
         on_failure.pop_all()
     return plans
 
 
-def load_vision(gpu: Gpu, description: ModelDescription, details: VisionDetails) -> VisionPlans:
+def load_vision(gpu: Gpu, description: ModelDescription, details: VisionDetails, options: LoadOptions) -> VisionPlans:
     if description.vision is None:
         return VisionPlans(stages.no_vision, stages.no_vision, gpu.close)
     tower, projector = (_TileStage(gpu, signature, details.max_tiles) for signature in details.signatures(description))
+    if not options.vision_engine:  # With one, a plan loads only if it comes to run.
+        tower.plan()
+        projector.plan()
     return VisionPlans(tower, projector, gpu.close)

@@ -40,14 +40,19 @@ class Interpreter:
 
 def find_interpreter(options: BuildOptions) -> Interpreter:
     """The configured Python, or else this one. Starts no process unless there is reason to expect TensorRT-LLM."""
-    chosen = options.trtllm_python or os.environ.get(PYTHON_VARIABLE)
-    if not chosen and find_spec("tensorrt_llm") is None:
+    python = configured_python(options)
+    if not python and find_spec("tensorrt_llm") is None:
         raise UserError(f"TensorRT-LLM was not found. {_CHOOSE}")
-    python = shutil.which(os.path.expanduser(chosen)) if chosen else executable  # noqa: PTH111
-    if python is None:
+    return _probe(python or executable)
+
+
+def configured_python(options: BuildOptions) -> str | None:
+    if not (chosen := options.trtllm_python or os.environ.get(PYTHON_VARIABLE)):
+        return None
+    if (python := shutil.which(os.path.expanduser(chosen))) is None:  # noqa: PTH111
         raise UserError(f"The TensorRT-LLM Python {chosen} is not a program. {_CHOOSE}")
     # Not resolved: a virtual environment's python is a link, and its target does not see the environment.
-    return _probe(str(Path(python).absolute()))
+    return str(Path(python).absolute())
 
 
 def worker_environment(python: str) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Run as a file: `python __main__.py probe|convert|serve ARGUMENT...`."""
+"""Run as a file: `python __main__.py probe|convert|serve|vision ARGUMENT...`."""
 
 import importlib
 import importlib.util
