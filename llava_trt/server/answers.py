@@ -26,16 +26,17 @@ class Answer(ABC):
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
 
-    def __init__(self, request: GenerationRequest, model: str, prompt_lengths: Sequence[int]) -> None:
-        """`prompt_lengths` has an entry for each prompt. Its `n` replies have consecutive indices."""
+    def __init__(self, request: GenerationRequest, model: str, prompts: Sequence[Sequence[int]]) -> None:
+        """`prompts` has each prompt's token ids. Its `n` replies have consecutive indices."""
         self._request = request
+        self._prompts = prompts
         self._head = {
             "id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
             "object": self.CHUNK if request.stream else self.WHOLE,
             "created": int(time.time()),
             "model": model,
         }
-        self._prompt_tokens = sum(prompt_lengths)
+        self._prompt_tokens = sum(map(len, prompts))
         self._completion_tokens = 0
         self._cached_tokens: dict[int, int] = {}
 
@@ -45,8 +46,10 @@ class Answer(ABC):
             events = self._events(await anext(batches), batches)
             return StreamingResponse(events, media_type="text/event-stream", headers=_STREAM_HEADERS)
         deltas = sorted([delta async for batch in batches for delta in batch], key=lambda delta: delta.index)
-        choices = [self._choice(delta) for delta in deltas]
-        return JSONResponse({**self._head, "choices": choices, "usage": self._usage()})
+        return JSONResponse({**self._head, **self._whole(deltas), "usage": self._usage()})
+
+    @abstractmethod
+    def _whole(self, deltas: list[Delta]) -> Json: ...
 
     @abstractmethod
     def _text(self, text: str) -> Json: ...
@@ -77,7 +80,7 @@ class Answer(ABC):
         return {"usage": self._usage() if wanted.continuous_usage_stats else None} if wanted.include_usage else {}
 
     def _choice(self, delta: Delta) -> Json:
-        self._completion_tokens += delta.tokens
+        self._completion_tokens += len(delta.token_ids)
         if delta.finish_reason:
             # A prompt counts once, and is not cached merely because its own first reply read it.
             prompt = delta.index // self._request.n
@@ -87,7 +90,24 @@ class Answer(ABC):
             **self._text(delta.text),
             "logprobs": self._logprobs(delta) if delta.logprobs else None,
             "finish_reason": delta.finish_reason,
+            **({"token_ids": delta.token_ids} if self._request.return_token_ids else {}),
         }
+
+    def _about_prompt(self, delta: Delta) -> Json:
+        """In vLLM's layout."""
+
+        def by_id(token: Logprob) -> Json:
+            return {
+                str(entry.token_id): {"logprob": entry.value, "rank": entry.rank, "decoded_token": entry.text}
+                for entry in (token, *token.top)
+            }
+
+        fields: Json = {}
+        if self._request.return_token_ids:
+            fields["prompt_token_ids"] = self._prompts[delta.index // self._request.n]
+        if delta.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = [token and by_id(token) for token in delta.prompt_logprobs]
+        return fields
 
     def _usage(self) -> Json:
         return {
@@ -103,6 +123,9 @@ class ChatAnswer(Answer):
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
 
+    def _whole(self, deltas: list[Delta]) -> Json:
+        return {"choices": list(map(self._choice, deltas)), **self._about_prompt(deltas[0])}
+
     def _opening(self) -> list[Json]:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [{"index": index, **opening} for index in range(self._request.reply_count)]
@@ -114,7 +137,8 @@ class ChatAnswer(Answer):
 
     def _logprobs(self, delta: Delta) -> Json:
         def entry(logprob: Logprob) -> Json:
-            return {"token": logprob.text, "logprob": logprob.value, "bytes": list(logprob.token)}
+            named = {"id": logprob.token_id} if self._request.return_token_ids else {}
+            return {**named, "token": logprob.text, "logprob": logprob.value, "bytes": list(logprob.token)}
 
         content = [{**entry(token), "top_logprobs": [entry(top) for top in token.top]} for token in delta.logprobs]
         return {"content": content, "refusal": None}
@@ -124,9 +148,12 @@ class CompletionAnswer(Answer):
     ID_PREFIX = "cmpl"
     WHOLE = CHUNK = "text_completion"
 
-    def __init__(self, request: GenerationRequest, model: str, prompt_lengths: Sequence[int]) -> None:
-        super().__init__(request, model, prompt_lengths)
+    def __init__(self, request: GenerationRequest, model: str, prompts: Sequence[Sequence[int]]) -> None:
+        super().__init__(request, model, prompts)
         self._characters: Counter[int] = Counter()
+
+    def _whole(self, deltas: list[Delta]) -> Json:
+        return {"choices": [{**self._choice(delta), **self._about_prompt(delta)} for delta in deltas]}
 
     def _text(self, text: str) -> Json:
         return {"text": text}

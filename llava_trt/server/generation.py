@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from llava_trt.errors import EngineError
 from llava_trt.language.reply import Piece, ReplyStream
 from llava_trt.language.request import LanguageRequest
-from llava_trt.language.stream import FinishReason, Step
+from llava_trt.language.stream import FinishReason, Prefill, Step
 from llava_trt.server.metrics import Metrics
 from llava_trt.server.vocabulary import Logprob
 
@@ -21,10 +21,11 @@ class Delta:
 
     index: int
     text: str = ""
-    tokens: int = 0
+    token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0
+    prompt_logprobs: list[Logprob | None] | None = None
 
 
 class Generation:
@@ -37,12 +38,14 @@ class Generation:
         arrived: float,
         streaming: bool,
         logprob: Callable[[Step], Logprob] | None,
+        prompt_logprobs: Callable[[LanguageRequest, Prefill], list[Logprob | None]] | None,
     ) -> None:
         self._submit = submit
         self._metrics = metrics
         self._arrived = arrived
         self._streaming = streaming
         self._logprob = logprob
+        self._prompt_logprobs = prompt_logprobs
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[Delta | BaseException] = asyncio.Queue()
         self._streams: list[ReplyStream] = []
@@ -75,11 +78,11 @@ class Generation:
             # Checked after the append, so that either this or `cancel` sees the other.
             if self._cancelled:
                 stream.cancel()
-            self._forward(index, stream)
+            self._forward(index, request, stream)
         except BaseException as error:
             self._deliver(error)
 
-    def _forward(self, index: int, stream: ReplyStream) -> None:
+    def _forward(self, index: int, request: LanguageRequest, stream: ReplyStream) -> None:
         delta = Delta(index)
         with _Stopwatch(self._metrics, self._arrived, stream) as stopwatch:
             for piece in stream:
@@ -93,11 +96,13 @@ class Generation:
         if not delta.finish_reason:
             raise EngineError("The engine stopped before the reply was complete. Send the request again.")
         delta.cached_tokens = stream.tokens.prefill.cached_tokens
+        if self._prompt_logprobs:
+            delta.prompt_logprobs = self._prompt_logprobs(request, stream.tokens.prefill)
         self._deliver(delta)
 
     def _extend(self, delta: Delta, piece: Piece) -> None:
         delta.text += piece.text
-        delta.tokens += 1
+        delta.token_ids.append(piece.step.token_id)
         delta.finish_reason = piece.finish_reason
         if self._logprob:
             delta.logprobs.append(self._logprob(piece.step))

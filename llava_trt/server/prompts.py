@@ -16,14 +16,19 @@ from llava_trt.language.detokenizer import special_ids
 from llava_trt.language.injection import injected_request, load_embeds
 from llava_trt.language.request import LanguageRequest
 from llava_trt.language.sampling import Sampling
+from llava_trt.pipeline import Pipeline
 from llava_trt.prompt.conversation import Conversation, Message, Prompt
 from llava_trt.prompt.messages import parse_data_url
+from llava_trt.prompt.placeholders import image_spans
 from llava_trt.server.errors import ApiError
 from llava_trt.server.grammar import grammar_for
 from llava_trt.server.metrics import Metrics
 from llava_trt.server.schema import ChatRequest, CompletionRequest, ImagePart, TextPart
 from llava_trt.server.vocabulary import Vocabulary
 from llava_trt.vision.pixels import ImageFile
+
+# 256 MiB in float32, held until the reply ends.
+MAX_PROMPT_LOGITS = 2**26
 
 
 class PromptBuilder:
@@ -44,21 +49,28 @@ class PromptBuilder:
         self._check_format(body)
         tensors = None if body.prompt_embeds is None else _read_embeds(body.prompt_embeds)
         prompts = [self._conversation(body, fetched)] if isinstance(body, ChatRequest) else body.prompts
+        given_ids = body.prompt_token_ids if isinstance(body, ChatRequest) else None
+        pipeline = self._pipeline if given_ids is None else self._with_ids(given_ids)
         return [
             dataclasses.replace(
                 request,
                 sampling=_for_choice(sampling, choice),
                 raw_logits=body.top_count is not None,
                 constraint=grammar and grammar.copy(),
+                logit_positions=() if body.prompt_logprobs is None else self._scored_positions(request),
             )
-            for request in (self._request(prompt, tensors, sampling) for prompt in prompts)
+            for request in (self._request(pipeline, prompt, tensors, sampling) for prompt in prompts)
             for choice in range(body.n)
         ]
 
     def _request(
-        self, source: Conversation | str | list[int] | None, tensors: dict[str, Array] | None, sampling: Sampling
+        self,
+        pipeline: Pipeline,
+        source: Conversation | str | list[int] | None,
+        tensors: dict[str, Array] | None,
+        sampling: Sampling,
     ) -> LanguageRequest:
-        prepared = None if source is None else self._prepare(source)
+        prepared = None if source is None else self._prepare(pipeline, source)
         if prepared and tensors is None:
             return LanguageRequest(*prepared, sampling)
         language = self._pipeline.language
@@ -66,7 +78,7 @@ class PromptBuilder:
         request.check(language.limits, language.capabilities)
         return dataclasses.replace(request, embeds=self._pipeline.hand_over(request.embeds))
 
-    def _prepare(self, source: Conversation | str | list[int]) -> tuple[Prompt, Array]:
+    def _prepare(self, pipeline: Pipeline, source: Conversation | str | list[int]) -> tuple[Prompt, Array]:
         if isinstance(source, list):
             return self._prepare_ids(source)
         if isinstance(source, str):
@@ -74,19 +86,52 @@ class PromptBuilder:
             source = Conversation((Message("user", (source,)),), raw=True)
         grouped = self._pipeline.groups(source.images)
         cached = sum(self._pipeline.features.get(image, grouped) is not None for image in source.images)
-        prepared = self._pipeline.prepare(source)
+        prepared = pipeline.prepare(source)
         self._metrics.images.inc(len(source.images))
         self._metrics.cached_images.inc(cached)
         return prepared
 
     def _prepare_ids(self, ids: list[int]) -> tuple[Prompt, Array]:
-        limits = self._pipeline.language.limits
-        limits.check_prompt_length(len(ids))
-        if max(ids) >= limits.vocab_size:
-            raise ApiError(400, f"A token id is outside the vocabulary. Use 0 to {limits.vocab_size - 1}.", "prompt")
+        self._check_ids(ids, "prompt")
         if self._facts.placeholder_id in ids:
             raise ApiError(400, "The prompt has an image token. Send images to /v1/chat/completions.", "prompt")
         return Prompt(tuple(ids)), self._pipeline.hand_over(self._pipeline.embed(ids))
+
+    def _check_ids(self, ids: list[int], param: str) -> None:
+        limits = self._pipeline.language.limits
+        limits.check_prompt_length(len(ids))
+        if max(ids) >= limits.vocab_size:
+            raise ApiError(400, f"A token id is outside the vocabulary. Use 0 to {limits.vocab_size - 1}.", param)
+
+    def _with_ids(self, ids: list[int]) -> Pipeline:
+        """A pipeline that takes a conversation's images, and `ids` for its text."""
+        if self._pipeline.hidden:
+            message = "This model runs in one piece, so it cannot take prompt_token_ids. Leave them out."
+            raise ApiError(400, message, "prompt_token_ids", "unsupported_parameter")
+        self._check_ids(ids, "prompt_token_ids")
+        prompt = Prompt(tuple(ids), image_spans(ids, self._facts.placeholder_id))
+
+        def splice(prompt: Prompt, text_embeds: Array, image_rows: Sequence[Array]) -> Array:
+            room, rows = sum(stop - start for start, stop in prompt.image_spans), sum(map(len, image_rows))
+            if room != rows:
+                message = f"prompt_token_ids has {room} image tokens, and the images have {rows} rows."
+                raise ApiError(400, f"{message} Give one image token for each row.", "prompt_token_ids")
+            return self._pipeline.splice(prompt, text_embeds, image_rows)
+
+        pipeline = dataclasses.replace(self._pipeline, prompt=lambda *_: prompt, splice=splice)
+        object.__setattr__(pipeline, "features", self._pipeline.features)  # Its images are encoded as before.
+        return pipeline
+
+    def _scored_positions(self, request: LanguageRequest) -> tuple[int, ...]:
+        """Those that a text token follows."""
+        if not request.has_token_ids:
+            raise ApiError(400, "prompt_logprobs needs token ids. Save input_ids with the rows.", "prompt_logprobs")
+        rows = {at for span in request.prompt.image_spans for at in range(*span)}
+        positions = tuple(at - 1 for at in range(1, len(request.prompt.token_ids)) if at not in rows)
+        if len(positions) > (most := MAX_PROMPT_LOGITS // self._vocabulary.size):
+            message = f"prompt_logprobs covers at most {most} text tokens, and the prompt has {len(positions)}."
+            raise ApiError(400, f"{message} Shorten it.", "prompt_logprobs")
+        return positions
 
     def _conversation(self, body: ChatRequest, fetched: Mapping[str, bytes]) -> Conversation:
         numbers = count(1)

@@ -138,6 +138,10 @@ class GenerationRequest(Strict):
     """vLLM's older name for structured_outputs.choice."""
     prompt_embeds: str | None = None
     """A file from `generate --save-embeds`, in base64. Needs --allow-prompt-embeds."""
+    return_token_ids: bool = False
+    """Add the prompt's and the reply's token ids. Not with stream."""
+    prompt_logprobs: TopCount | None = None
+    """Add this many of the likeliest tokens at each text token of the prompt. For one reply, and not with stream."""
     # Accepted only with values that cannot change the reply.
     user: str | None = None
     echo: Literal[False] = False
@@ -189,6 +193,10 @@ class GenerationRequest(Strict):
             raise ValueError("a structured reply ends when it is complete, so leave out ignore_eos and min_tokens")
         if self.min_tokens and self.token_limit and self.min_tokens > self.token_limit:
             raise ValueError("min_tokens exceeds max_tokens")
+        if self.stream and (self.return_token_ids or self.prompt_logprobs is not None):
+            raise ValueError("return_token_ids and prompt_logprobs need stream to be false")
+        if self.prompt_logprobs is not None and self.reply_count > 1:
+            raise ValueError("prompt_logprobs goes with one prompt and one reply")
         return self
 
     def sampling(self, defaults: Sampling) -> Sampling:
@@ -224,6 +232,8 @@ class ChatRequest(GenerationRequest):
     """The last message is the assistant's, and the reply continues it."""
     add_generation_prompt: bool | None = None
     """If given, the opposite of continue_final_message."""
+    prompt_token_ids: TokenIds | None = None
+    """Run these in place of the messages' text. They hold the model's image_token_id for each row of the images."""
     # Accepted only with values that cannot change the reply.
     tools: Nothing = []
     tool_choice: Literal["none", "auto"] = "none"

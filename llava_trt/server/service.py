@@ -71,6 +71,8 @@ class Service:
             "owned_by": "llava-trt",
             "max_model_len": model.pipeline.language.limits.max_seq_len,
             "backend": model.backend,
+            **model.settings.model_dump(include={"dtype", "vision_dtype", "weights", "vision_weights"}),
+            "image_token_id": model.facts.placeholder_id,
             "benchmark_prompt": model.facts.benchmark_prompt,
             "self_check": check and {"status": check.status, "summary": check.summary},
         }
@@ -92,10 +94,12 @@ class Service:
         # A choice, too, must come back with the space that it was spelled with.
         submit = partial(self._model.submit, mid_text=body.continues_text or bool(body.format_fields))
         wanted = None if body.top_count is None else logprob
-        generation = Generation(submit, self.metrics, ticket.arrived, body.stream, wanted)
+        scoring = partial(self._vocabulary.prompt_logprobs, top_count=body.prompt_logprobs or 0)
+        scored = None if body.prompt_logprobs is None else scoring
+        generation = Generation(submit, self.metrics, ticket.arrived, body.stream, wanted, scored)
         ticket.on_release = generation.cancel
-        lengths = [len(request.prompt.token_ids) for request in requests[:: body.n]]
-        answer = (ChatAnswer if isinstance(body, ChatRequest) else CompletionAnswer)(body, self.name, lengths)
+        prompts = [request.prompt.token_ids for request in requests[:: body.n]]
+        answer = (ChatAnswer if isinstance(body, ChatRequest) else CompletionAnswer)(body, self.name, prompts)
         return await answer.response(generation.run(requests, self._readers))
 
     def _check_features(self, body: ChatRequest | CompletionRequest) -> None:
@@ -103,6 +107,7 @@ class Service:
             raise ApiError(400, "prompt_embeds is off. Start the server with --allow-prompt-embeds.", "prompt_embeds")
         wanted = {
             Capability.RAW_LOGITS: body.top_count is not None and "logprobs",
+            Capability.PROMPT_LOGITS: body.prompt_logprobs is not None and "prompt_logprobs",
             Capability.CONSTRAINT: body.format_fields and body.format_fields[0],
             Capability.INJECT_TEXT_ROWS: body.prompt_embeds is not None and "prompt_embeds",
         }

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from llguidance import LLTokenizer
 
+from llava_trt.dtypes import Array
 from llava_trt.engine.model import Model
 from llava_trt.errors import EngineError, UserError, first_line
-from llava_trt.language.stream import Step
+from llava_trt.language.request import LanguageRequest
+from llava_trt.language.stream import Prefill, Step
 from llava_trt.numerics.metrics import log_softmax
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
@@ -16,8 +18,10 @@ LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 
 @dataclass(frozen=True)
 class Logprob:
+    token_id: int
     token: bytes
     value: float
+    rank: int
     top: tuple["Logprob", ...] = ()
 
     @property
@@ -42,13 +46,27 @@ class Vocabulary:
         """A token's log probability under the raw logits, and the likeliest tokens'."""
         if step.raw_logits is None:
             raise EngineError("The back end sent a token without its logits. Leave out logprobs.")
-        values = log_softmax(step.raw_logits)
+        return self._logprob(step.token_id, step.raw_logits, top_count)
+
+    def prompt_logprobs(self, request: LanguageRequest, prefill: Prefill, top_count: int) -> list[Logprob | None]:
+        """For each token of the prompt, given those before it. None for the first, and for image rows."""
+        ids = request.prompt.token_ids
+        logits = dict(zip(request.logit_positions, () if prefill.logits is None else prefill.logits, strict=True))
+        return [
+            self._logprob(token, logits[at - 1], top_count) if at - 1 in logits else None
+            for at, token in enumerate(ids)
+        ]
+
+    def _logprob(self, token_id: int, logits: Array, top_count: int) -> Logprob:
+        values = log_softmax(logits)
         best = np.argpartition(-values, top_count)[:top_count].tolist() if top_count else []
 
-        def entry(token: int, top: tuple[Logprob, ...] = ()) -> Logprob:
-            return Logprob(self.tokens.decode_bytes([token]), max(LOWEST_LOGPROB, float(values[token])), top)
+        def entry(token: int, rank: int, top: tuple[Logprob, ...] = ()) -> Logprob:
+            value = max(LOWEST_LOGPROB, float(values[token]))
+            return Logprob(token, self.tokens.decode_bytes([token]), value, rank, top)
 
-        return entry(step.token_id, tuple(entry(token) for token in sorted(best, key=lambda t: (-values[t], t))))
+        top = tuple(entry(token, rank) for rank, token in enumerate(sorted(best, key=lambda t: (-values[t], t)), 1))
+        return entry(token_id, 1 + int((values > values[token_id]).sum()), top)
 
     @property
     def tokens(self) -> LLTokenizer:
