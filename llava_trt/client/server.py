@@ -1,174 +1,105 @@
-"""A connection to an OpenAI-compatible server."""
+"""An OpenAI-compatible server, which is sent the nearest request that it accepts."""
 
-import os
-import random
 import threading
-import time
-from email.utils import parsedate_to_datetime
-from typing import Any, Self
-from urllib.parse import urlsplit
-
-import httpx2
+from bisect import bisect_left
+from typing import Any
 
 from llava_trt.client.chat import RequestFailed, chat_request
-from llava_trt.client.network import http_client
+from llava_trt.client.connection import Connection
 from llava_trt.client.options import ServerOptions
-from llava_trt.errors import UserError, first_line
-from llava_trt.prompt.conversation import Conversation
+from llava_trt.prompt.conversation import Conversation, Message
 
 TOP_LOGPROBS = 20
-LONGEST_WAIT = 600
-FIRST_WAIT = 0.5
-_WORTH_RETRYING = (408, 409, 425, 429, 500, 502, 503, 504, 529)
-_NOT_READY = (429, 502, 503, 504)
+GREETING = Conversation((Message("user", ("Hello",)),))
+"""A request that costs a server next to nothing, for finding out what it accepts."""
+
+_STARTED_REPLY = Conversation((*GREETING.messages, Message("assistant", ("Well",))), continue_final=True)
+_REFUSALS = (400, 403, 422, 501)
 
 
-class Server:
-    """Threads may share one. Opening it checks that the server is there, and finds its model."""
-
+class Server(Connection):
     def __init__(self, url: str, options: ServerOptions | None = None) -> None:
-        self.options = options = options or ServerOptions()
-        self.url = _base_url(url)
-        key = options.api_key or os.environ.get("LLAVA_TRT_API_KEY") or os.environ.get("OPENAI_API_KEY") or ""
-        self._key = key.strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError("The API key has a character that a header cannot hold. Copy it again.")
-        self._client = http_client(
-            self.url,
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=options.timeout,
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=options.concurrency),
-        )
-        self._closed = threading.Event()
-        self.concessions: list[str] = []
-        self._ask_logprobs = True
+        self.top_logprobs = TOP_LOGPROBS
+        """How many of the likeliest tokens are asked for. It falls when the server refuses that many."""
+        self._continues: bool | None = None
         self._length_field = "max_tokens"
-        try:
-            self.card = self._find_model()
-        except BaseException:
-            self.close()
-            raise
+        self._probing = threading.Lock()
+        super().__init__(url, options)
 
-    def close(self) -> None:
-        self._closed.set()
-        self._client.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    @property
+    def concessions(self) -> list[str]:
+        """How the requests so far differ from those that were wanted."""
+        changes = {
+            "The server refuses continue_final_message, so the start of the reply was moved to the end of the "
+            "question. That is another prompt, and can change the answers.": self._continues is False,
+            f"The server gives at most {self.top_logprobs} log-probabilities a token, not {TOP_LOGPROBS}, so less "
+            "likely tokens go unseen.": 0 < self.top_logprobs < TOP_LOGPROBS,
+            "The server refuses log-probabilities, so only its replies were read.": not self.top_logprobs,
+        }
+        return [sentence for sentence, made in changes.items() if made]
 
     def nearest(self, conversation: Conversation) -> Conversation:
-        """The conversation as `complete` sends it."""
-        return conversation
+        """The conversation as `complete` sends it. Raises `RequestFailed` if the server cannot be asked."""
+        if conversation.continue_final:
+            self._learn_continuing()
+        return self._adapted(conversation)
 
     def complete(self, conversation: Conversation, max_new_tokens: int, **fields: Any) -> Any:
         """The server's whole chat completion, with log-probabilities if it has them. Raises `RequestFailed`."""
-        body = {**chat_request(conversation), "temperature": 0, **fields}
-        if "id" in self.card:
-            body["model"] = self.card["id"]
-        ask_logprobs, length_field = self._ask_logprobs, self._length_field
         while True:
-            logprobs = {"logprobs": True, "top_logprobs": TOP_LOGPROBS} if ask_logprobs else {}
+            sent, top = self._adapted(conversation), self.top_logprobs
             try:
-                completion = self._request("chat/completions", {**logprobs, length_field: max_new_tokens, **body})
+                return self._send(sent, max_new_tokens, top, fields)
             except RequestFailed as error:
-                complaint = str(error).lower() if error.status in (400, 403, 422, 501) else ""
-                if length_field == "max_tokens" and "max_completion_tokens" in complaint:
-                    length_field = "max_completion_tokens"
-                elif ask_logprobs and "logprobs" in complaint:
-                    ask_logprobs = False
-                else:
+                if error.status not in _REFUSALS:
                     raise
-            else:
-                # Only a change that helped is kept: an error about something else may quote the request.
-                self._ask_logprobs &= ask_logprobs
-                if length_field != "max_tokens":
-                    self._length_field = length_field
-                return completion
+                # An error about something else may quote the request, so only a probe's answer is believed.
+                if "logprobs" in str(error).lower():
+                    self._learn_top_logprobs(top)
+                if sent.continue_final:
+                    self._learn_continuing()
+                if (sent, top) == (self._adapted(conversation), self.top_logprobs):
+                    raise
 
-    def _find_model(self) -> dict[str, Any]:
-        wanted = self.options.served_model
+    def _adapted(self, conversation: Conversation) -> Conversation:
+        if self._continues is not False or not conversation.continue_final:
+            return conversation
+        *earlier, start = conversation.messages
+        question = earlier.pop().parts if earlier and earlier[-1].role == "user" else ()
+        parts = [*question, *start.parts]
+        if question and start.parts and isinstance(last := question[-1], str) and isinstance(start.parts[0], str):
+            parts = [*question[:-1], f"{last}\n{start.parts[0]}", *start.parts[1:]]
+        return Conversation((*earlier, Message("user", tuple(parts))))
+
+    def _send(self, conversation: Conversation, max_new_tokens: int, top: int, fields: dict[str, Any]) -> Any:
+        logprobs = {"logprobs": True, "top_logprobs": top} if top else {}
+        body = self.named({**logprobs, **chat_request(conversation), "temperature": 0, **fields})
+        length_field = self._length_field
         try:
-            listing = self._request("models", None)
+            return self._request("chat/completions", {length_field: max_new_tokens, **body})
         except RequestFailed as error:
-            if error.status is None or (error.status in _NOT_READY and not wanted):
-                raise UserError(
-                    f"Cannot reach {self.url}: {error}. Check the URL, and that the server is up."
-                ) from None
-            listing = None
-        entries = listing.get("data") if isinstance(listing, dict) else None
-        cards = (
-            [card for card in entries if isinstance(card, dict) and "id" in card] if isinstance(entries, list) else []
-        )
-        if wanted:
-            return next((card for card in cards if card["id"] == wanted), {"id": wanted})
-        if len(cards) > 1:
-            names = ", ".join(str(card["id"]) for card in cards[:10])
-            raise UserError(f"{self.url} serves {len(cards)} models ({names}). Choose one with --served-model.")
-        return cards[0] if cards else {}
+            if length_field != "max_tokens" or error.status not in _REFUSALS or "max_completion_" not in str(error):
+                raise
+        completion = self._request("chat/completions", {"max_completion_tokens": max_new_tokens, **body})
+        self._length_field = "max_completion_tokens"
+        return completion
 
-    def _request(self, route: str, body: dict[str, Any] | None) -> Any:
-        for attempt in range(self.options.retries + 1):
-            wait = min(FIRST_WAIT * 2**attempt, 30) * random.uniform(0.75, 1)
-            try:
-                reply = self._client.request("POST" if body else "GET", f"{self.url}/{route}", json=body)
-            except httpx2.HTTPError as error:
-                timed_out = isinstance(error, httpx2.TimeoutException)
-                failure = RequestFailed(f"no reply in {self.options.timeout:g} s" if timed_out else first_line(error))
-            else:
-                if reply.is_success:
-                    return _json(reply)
-                failure = self._failure(reply, body)
-                wait = max(wait, _retry_after(reply))
-                if reply.status_code not in _WORTH_RETRYING or wait > LONGEST_WAIT:
-                    break
-            if attempt == self.options.retries or self._closed.wait(wait):
-                break
-        raise failure
-
-    def _failure(self, reply: httpx2.Response, body: dict[str, Any] | None) -> RequestFailed:
-        """Raises what no other request could get past."""
-        text = reply.text.replace(self._key, "***") if self._key else reply.text
-        message = f"HTTP {reply.status_code}: {' '.join(text.split())[:300]}".rstrip(": ")
-        # A good key may still be denied log-probabilities, or the list of models.
-        dispensable = "logprobs" in body and "logprobs" in message.lower() if body else self.options.served_model
-        if reply.status_code in (401, 403) and not (dispensable and (reply.status_code == 403 or not body)):
-            raise UserError(f"{self.url} refused the request ({message}). Give its key with --api-key.")
-        if body and (reply.status_code in (404, 405) or reply.is_redirect):
-            raise UserError(f"{reply.url} gave {message}. Check the URL and --served-model.")
-        return RequestFailed(message, reply.status_code)
-
-
-def _base_url(url: str) -> str:
-    try:
-        parts = urlsplit(url.strip())
-        valid = httpx2.URL(url.strip()).host and parts.port != 0
-    except (ValueError, httpx2.InvalidURL):
-        valid = False
-    if not valid:
-        raise UserError("The server's URL is not valid. Write it like http://localhost:8000/v1.")
-    if parts.username or parts.password or parts.query:
-        raise UserError("The server's URL holds a login or a query, which a run would record. Use --api-key.")
-    path = (parts.path.rstrip("/") or "/v1").removesuffix("/chat/completions")
-    return f"{parts.scheme}://{parts.netloc}{path}"
-
-
-def _json(reply: httpx2.Response) -> Any:
-    try:
-        return reply.json()
-    except (ValueError, RecursionError):
-        raise RequestFailed("the reply is not JSON", reply.status_code) from None
-
-
-def _retry_after(reply: httpx2.Response) -> float:
-    """In seconds, from a number or a date."""
-    value = reply.headers.get("retry-after", "")
-    try:
-        return float(value)
-    except ValueError:
+    def _refuses(self, conversation: Conversation, top: int = 0) -> bool:
+        """Raises `RequestFailed` if the server fails in a way that shows nothing."""
         try:
-            return parsedate_to_datetime(value).timestamp() - time.time()
-        except (ValueError, OverflowError):
-            return 0.0
+            self._send(conversation, 1, top, {})
+        except RequestFailed as error:
+            if error.status not in _REFUSALS:
+                raise
+            return True
+        return False
+
+    def _learn_top_logprobs(self, refused: int) -> None:
+        with self._probing:
+            if refused == self.top_logprobs and self._refuses(GREETING, refused) and not self._refuses(GREETING):
+                self.top_logprobs = bisect_left(range(1, refused), True, key=lambda top: self._refuses(GREETING, top))
+
+    def _learn_continuing(self) -> None:
+        with self._probing:
+            if self._continues is None:
+                self._continues = not self._refuses(_STARTED_REPLY) or self._refuses(GREETING)

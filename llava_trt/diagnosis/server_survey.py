@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from llava_trt.client.chat import RequestFailed, read_chat
+from llava_trt.client.chat import RequestFailed
+from llava_trt.client.replies import read_chat
 from llava_trt.client.server import Server
 from llava_trt.diagnosis.cases import Case
 from llava_trt.diagnosis.survey import TOP, Answer

@@ -135,7 +135,11 @@ def _responder(
             yield spread, spread.about
     elif is_url(model):
         with Server(os.fspath(model), ServerOptions(**options)) as server:
-            yield RemoteModel(server), {"model": server.url, "backend": "url"}
+            try:
+                yield RemoteModel(server), {"model": server.url, "backend": "url"}
+            finally:
+                for concession in server.concessions:
+                    logger.warning("%s", concession)
     else:
         with load(model, **options) as loaded, _responder(loaded, {}, questions, cluster) as opened:
             shrink_prefix_cache(loaded)

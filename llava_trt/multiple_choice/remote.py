@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from llava_trt.client.chat import RequestFailed, read_chat
+from llava_trt.client.chat import RequestFailed
 from llava_trt.client.completion import Completion, Position
+from llava_trt.client.replies import read_chat
 from llava_trt.client.server import Server
 from llava_trt.multiple_choice.answering import Query
 from llava_trt.multiple_choice.letters import first_word

@@ -53,7 +53,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr("llava_trt.client.server.FIRST_WAIT", 0.001)
+    monkeypatch.setattr("llava_trt.client.connection.FIRST_WAIT", 0.001)
     for name in ("LLAVA_TRT_API_KEY", "OPENAI_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     with StandInServer() as running:

@@ -135,7 +135,7 @@ def test_a_server_may_forbid_logprobs_and_want_the_newer_length_field(run, serve
 
     server.reply = reply
     assert run("--concurrency", 1).json["failed"] == 0
-    assert (len(server.posts), server.posts[-1]["max_completion_tokens"]) == (2 + 12, 128)
+    assert [(body["max_completion_tokens"], "logprobs" in body) for body in server.posts[-12:]] == [(128, False)] * 12
 
 
 @pytest.mark.parametrize("odd", [lambda body: (422, body), lambda _: (200, {"choices": [{"message": {}}]})])

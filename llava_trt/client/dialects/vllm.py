@@ -1,0 +1,130 @@
+"""vLLM's server."""
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from llava_trt.client.chat import RequestFailed, data_url
+from llava_trt.client.completion import Completion, Position, Token
+from llava_trt.client.dialects.base import Dialect, Unsupported, attempt
+from llava_trt.client.dialects.image_runs import joined, placeholder_in, text_around_images
+from llava_trt.client.dialects.vllm_fields import asking, with_fields
+from llava_trt.client.replies import read_chat, read_choice, read_positions, read_text_completion, reading, text_of
+from llava_trt.dtypes import Array
+from llava_trt.prompt.conversation import Conversation, Message
+from llava_trt.vision.pixels import ImageFile
+
+_NO_IMAGES = "this vLLM takes token ids only for a prompt without images (upgrade it, and use --enable-scale-out)"
+_AS_ID = "token_id:"
+
+
+class Vllm(Dialect):
+    name = "vLLM"
+
+    def _probe(self) -> None:
+        self.hints = {
+            "shows input_ids": "upgrade to a vLLM that has return_token_ids",
+            "shows output_ids": "upgrade to a vLLM that has return_token_ids",
+            "takes inputs_embeds": "start it with --enable-prompt-embeds",
+        }
+        self.advice = {
+            "prompt": "Check --chat-template, --chat-template-content-format and --tokenizer.",
+            "preprocess": "Give it the reference's image settings with --mm-processor-kwargs.",
+            "vision": "Try another --mm-encoder-attn-backend.",
+            "language": "Check --dtype and --kv-cache-dtype, and try --enforce-eager.",
+            "batching": "Start it with --no-enable-prefix-caching, and see whether the difference goes.",
+            "sampling": "Check --generation-config, which decides where its sampling defaults come from.",
+        }
+        self._spelling = cache(self._detokenize)
+        self._markups: dict[str, list[int]] = {}
+        self._placeholder: int | None = None
+        self._probe_tokens(prompt_odds=True)
+        if self._reads_embeddings():
+            self.takes |= {"inputs_embeds"}
+
+    def _reads_embeddings(self) -> bool:
+        """Bytes that are no tensor never reach the engine, as rows of the wrong width might."""
+        body = {"prompt": "", "prompt_embeds": base64.b64encode(b"probe").decode(), "max_tokens": 1}
+        try:
+            self.server.request("completions", self.server.named(body), probing=True)
+        except RequestFailed as error:
+            return error.status in (400, 500) and "enable-prompt-embeds" not in str(error)
+        return False
+
+    def _chat(self, conversation: Conversation, max_new_tokens: int, prompt_odds: bool) -> Completion:
+        top = self.server.top_logprobs
+        fields = asking(top, prompt_odds)
+        reply = self.server.complete(conversation, max_new_tokens, return_tokens_as_token_ids=False, **fields)
+        return with_fields(read_chat(reply), reply, top)
+
+    def _from_ids(
+        self, token_ids: list[int], images: Sequence[ImageFile], max_new_tokens: int, prompt_odds: bool
+    ) -> Completion:
+        if not images:
+            return self._continue(max_new_tokens, prompt_odds, prompt=token_ids)
+        placeholder = self._placeholder_for(images[0])
+        texts = text_around_images(token_ids, [self._markup(image, placeholder) for image in images])
+        return self._generate(joined(texts, placeholder), images, max_new_tokens, prompt_odds)
+
+    def _from_embeds(self, embeds: Array, token_ids: Sequence[int], max_new_tokens: int) -> Completion:
+        import torch
+
+        torch.save(torch.tensor(embeds), file := io.BytesIO())
+        content = base64.b64encode(file.getvalue()).decode()
+        # The ids that it shows for embeddings are filler.
+        return replace(self._continue(max_new_tokens, False, prompt="", prompt_embeds=content), prompt=None)
+
+    def _continue(self, max_new_tokens: int, prompt_odds: bool, **fields: Any) -> Completion:
+        """This route lists tokens by their text, where two with one spelling collide. So it is asked for ids."""
+        top = self.server.top_logprobs
+        reply = self._completions(max_new_tokens, return_tokens_as_token_ids=True, **asking(top, prompt_odds), **fields)
+        completion = with_fields(read_text_completion(reply), reply, top)
+        positions = [Position(self._spelt(at.chosen), tuple(map(self._spelt, at.top))) for at in completion.positions]
+        return replace(completion, positions=tuple(positions))
+
+    def _spelt(self, token: Token) -> Token:
+        digits = token.text.removeprefix(_AS_ID)
+        if not (token.text.startswith(_AS_ID) and digits.isdecimal() and len(digits) < 10):
+            return token
+        return replace(token, id=int(digits), text=self._spelling(int(digits)))
+
+    def _detokenize(self, token_id: int) -> str:
+        reply = self.server.request("/detokenize", self.server.named({"tokens": [token_id]}))
+        with reading(reply, "a text"):
+            return text_of(reply["prompt"])
+
+    def _placeholder_for(self, image: ImageFile) -> int:
+        if self._placeholder is None:
+            if (prompt := self._chat(Conversation((Message("user", (image,)),)), 1, False).prompt) is None:
+                raise Unsupported(_NO_IMAGES)
+            self._placeholder = placeholder_in(prompt.token_ids)
+        return self._placeholder
+
+    def _markup(self, image: ImageFile, placeholder: int) -> list[int]:
+        if image.digest not in self._markups:
+            alone = attempt(lambda: self._generate([placeholder], [image], 1, False).prompt)
+            if alone is None or len(alone.token_ids) == 1:
+                raise Unsupported(_NO_IMAGES)
+            self._markups[image.digest] = [token for token in alone.token_ids if token != placeholder]
+        return self._markups[image.digest]
+
+    def _generate(
+        self, token_ids: list[int], images: Sequence[ImageFile], max_new_tokens: int, prompt_odds: bool
+    ) -> Completion:
+        top = self.server.top_logprobs
+        odds = {"logprobs": top or None, "prompt_logprobs": top if prompt_odds else None}
+        body = {
+            "token_ids": token_ids,
+            "content_parts": [{"type": "image_url", "url": data_url(image)} for image in images],
+            "sampling_params": {"temperature": 0, "max_tokens": max_new_tokens, **odds},
+            "return_token_ids": True,
+            "output_mode": "text",
+        }
+        reply = self.server.request("/inference/v1/generate", self.server.named(body))
+        with reading(reply):
+            choice = reply["choices"][0]
+            completion = read_choice(reply, choice["text"], read_positions(lambda: choice["logprobs"]["content"]))
+        return with_fields(completion, reply, top)
