@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.stand_ins.tensorrt import tensorrt_stand_in  # noqa: F401
-from tests.stand_ins.trtllm import trtllm_stand_in  # noqa: F401
+from tests.stand_ins.trtllm import tiny_heads, trtllm_stand_in  # noqa: F401
 from tests.support import tiny
 from tests.support.browser import browser, page  # noqa: F401
 from tests.support.exports import export_vision

@@ -24,6 +24,7 @@ class Gpus:
     def __init__(self):
         self.names = ["Stand-in GPU", "Stand-in GPU"]
         self.capacity = 2**33
+        self.capability = 8, 9
         self.allocations = {}
         self.streams = {}
         self.counts = Counter()
@@ -87,7 +88,8 @@ class CudaRuntime:
     def cudaGetDeviceProperties(self, device):
         if device >= len(self._gpus.names):
             return real.cudaError_t.cudaErrorInvalidDevice, None
-        return OK, SimpleNamespace(name=self._gpus.names[device].encode().ljust(256, b"\0"), major=8, minor=9)
+        name, (major, minor) = self._gpus.names[device].encode().ljust(256, b"\0"), self._gpus.capability
+        return OK, SimpleNamespace(name=name, major=major, minor=minor, totalGlobalMem=self._gpus.capacity)
 
     def cudaSetDevice(self, device):
         if device >= len(self._gpus.names):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from llava_trt.backends.trtllm import fit
 from llava_trt.backends.trtllm.interpreter import PYTHON_VARIABLE
 
 REPOSITORY = Path(__file__).parents[2]
@@ -19,6 +20,7 @@ _ENGINES = {
     "bin/executorWorker": "",
     "bindings/executor.py": f"{_LIBRARY}.executor import *",
     "commands/build.py": f"{_LIBRARY}.builder import main\nmain()",
+    "../tensorrt_libs/__init__.py": "",
     "mapping.py": f"{_LIBRARY}.builder import Mapping",
     "models/automodel.py": f"{_LIBRARY}.builder import AutoModelForCausalLM",
     "models/modeling_utils.py": f"{_LIBRARY}.builder import QuantConfig",
@@ -29,7 +31,7 @@ _PROMPT_EMBEDS = {
     "inputs/prompt_embeds.py": "",
     "llmapi/__init__.py": f"{_LIBRARY}.llm import KvCacheConfig",
 }
-RELEASES = {"1.1.0": _ENGINES, "1.2.1": _ENGINES, "1.3.0": {}, "1.5.0": _PROMPT_EMBEDS}
+RELEASES = {"0.21.0": _ENGINES, "1.1.0": _ENGINES, "1.2.1": _ENGINES, "1.3.0": {}, "1.5.0": _PROMPT_EMBEDS}
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,14 @@ def install(folder, version="1.2.1"):
 def release(tmp_path_factory, version="1.2.1"):
     """One installation of each release for the whole session."""
     return install(tmp_path_factory.getbasetemp() / f"tensorrt-llm-{version}", version)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tiny_heads():
+    """The stand-in, unlike TensorRT-LLM, takes the tiny models' heads. Tests on a GPU use wider ones."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fit, "HEAD_SIZES", (16, *fit.HEAD_SIZES))
+        yield
 
 
 @pytest.fixture

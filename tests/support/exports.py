@@ -1,5 +1,7 @@
 """Vision engines as users make them, with torch and transformers alone: any LLaVA or Idefics3 checkpoint's tower."""
 
+import json
+import shutil
 import warnings
 
 
@@ -91,3 +93,12 @@ def build_plan(trt, onnx_file, path, batches=(1, 4)):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(builder.build_serialized_network(network, config))
     return path
+
+
+def as_nvidias(plan_file, folder, name):
+    """Put a plan where NVIDIA's example does, under the `name` of one of its layouts."""
+    (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(plan_file, path)
+    if path.name == "model.engine":
+        path.with_name("config.json").write_text(json.dumps({"builder_config": {"precision": "float16"}}))
+    return folder

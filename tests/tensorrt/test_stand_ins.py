@@ -42,7 +42,7 @@ def test_every_cuda_function_is_real_and_has_the_real_parameters():
     from tests.stand_ins.cuda_runtime import CudaRuntime
 
     assert_offers_only(CudaRuntime, cuda, r"(\w+)(?::[^,]*)?(?:,|$)")
-    assert {"name", "major", "minor"} <= set(dir(cuda.cudaDeviceProp))
+    assert {"name", "major", "minor", "totalGlobalMem"} <= set(dir(cuda.cudaDeviceProp))
 
 
 @pytest.mark.skipif(availability.has_driver(), reason="a real GPU would act on the made-up addresses")

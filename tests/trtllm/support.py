@@ -11,6 +11,7 @@ from llava_trt.backends.base import BuildSettings, Engine
 from llava_trt.backends.tensorrt import availability
 from llava_trt.backends.trtllm import backend
 from llava_trt.options import LoadOptions
+from tests.stand_ins.tensorrt import standing_in
 from tests.support.engines import read
 from tests.support.tiny import picture
 
@@ -31,7 +32,8 @@ def settings(**changes):
 def build(checkpoint_folder, stand_in, folder, language_engine=None, **changes):
     checkpoint, chosen = language_half(checkpoint_folder), settings(**changes)
     options = LoadOptions(trtllm_python=stand_in.python, language_engine=language_engine)
-    details = backend.build(checkpoint, chosen, options, folder)
+    with standing_in():
+        details = backend.build(checkpoint, chosen, options, folder)
     return Engine(folder, checkpoint.description, chosen, details, "llava-trt build AGAIN")
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -11,13 +12,16 @@ import pytest
 import llava_trt
 from llava_trt.backends.tensorrt import availability
 from llava_trt.backends.trtllm import backend
-from llava_trt.backends.trtllm.interpreter import PYTHON_VARIABLE, worker_environment
+from llava_trt.backends.trtllm.fit import check_gpu_memory
+from llava_trt.backends.trtllm.interpreter import PYTHON_VARIABLE, find_interpreter, worker_environment
+from llava_trt.engine.nvidia_example import nvidia_prompter, runs_nvidia_example
 from llava_trt.errors import EngineError, UserError
 from llava_trt.language.request import Capability
 from llava_trt.options import BuildOptions, LoadOptions
 from tests.stand_ins.trtllm import install, release
 from tests.support import tiny
 from tests.support.engines import read
+from tests.support.exports import as_nvidias, build_plan
 from tests.trtllm.support import MAX_SEQ_LEN, build, opened, settings
 
 
@@ -34,6 +38,7 @@ def test_a_python_that_cannot_serve_is_named_with_the_releases_that_work(tmp_pat
         tmp_path / "absent": "is not a program",
         shutil.which("false"): "did not answer as Python",
         sys.executable: "is not installed in",
+        release(tmp_path_factory, "0.21.0").python: "0.21.0 is too old",
         release(tmp_path_factory, "1.3.0").python: "1.3.0 has neither engines nor prompt embeddings",
     }.items():
         reason = backend.cannot_run(BuildOptions(trtllm_python=python))
@@ -80,6 +85,40 @@ def test_the_worker_finds_its_environments_programs_and_keeps_mpis_settings(monk
     variables = worker_environment("/trtllm/bin/python")
     assert variables["PATH"] == f"{os.environ['PATH']}:/trtllm/bin"
     assert variables["PMIX_MCA_gds"] == "hash"
+
+
+@pytest.mark.parametrize(
+    ("capability", "refused"),
+    [
+        ((8, 0), ["fp8"]),
+        ((9, 0), []),
+        ((10, 0), ["int8", "int4", "fp8"]),
+        ((11, 0), ["int8", "int4", "fp8"]),
+        ((12, 0), []),
+    ],
+)
+def test_weights_that_the_gpu_cannot_take_are_refused_at_once(trtllm_stand_in, tensorrt_stand_in, capability, refused):
+    tensorrt_stand_in.gpus.capability = capability
+    for weights in ("int8", "int4", "fp8"):
+        with pytest.raises(UserError, match=f"cannot build {weights} engines") if weights in refused else nullcontext():
+            backend.check_build(BuildOptions(weights=weights))
+
+
+def test_a_head_size_with_no_kernel_is_refused_before_the_build(engines, tmp_path):
+    checkpoint = tiny.text(tmp_path / "model", hidden_size=160)
+    with pytest.raises(UserError, match="attention heads of size 40"):
+        build(checkpoint, engines, tmp_path)
+    assert not (tmp_path / "language").exists()
+
+
+def test_float32_attention_counts_against_the_gpus_memory(checkpoints, trtllm_stand_in, tensorrt_stand_in, tmp_path):
+    # 2 buffers x 4 bytes x 4096 requests x 4 heads x 400 x 400 tokens.
+    checkpoint, large = read(checkpoints("llava")), settings(max_batch_size=4096)
+    with pytest.raises(UserError, match=r"cuda:0 has 8\.0 GiB\. Attention in float32 takes 19\.5 GiB"):
+        backend.build(checkpoint, large, BuildOptions(), tmp_path)
+    assert not list(tmp_path.iterdir())
+    for fitting in ({"dtype": "float16"}, {"tp_size": 4}):
+        check_gpu_memory(checkpoint, large.model_copy(update=fitting), find_interpreter(BuildOptions()), 0)
 
 
 def test_a_split_that_does_not_divide_the_heads_is_refused(checkpoints, engines, tmp_path):
@@ -149,6 +188,28 @@ def own_engine(built, tmp_path):
         return folder
 
     return copy
+
+
+def test_a_users_engine_from_another_release_is_refused_at_once(built, trtllm_stand_in, tmp_path_factory):
+    own = built.folder / "language"
+    backend.check_build(BuildOptions(language_engine=own))
+    with pytest.raises(UserError, match=r"built by TensorRT-LLM 1\.2\.1, and .* has 1\.1\.0"):
+        backend.check_build(BuildOptions(language_engine=own, trtllm_python=release(tmp_path_factory, "1.1.0").python))
+
+
+def test_nvidias_whole_example_runs_from_its_one_folder(
+    built, checkpoints, exports, trtllm_stand_in, tensorrt_stand_in, tmp_path
+):
+    example = tmp_path / "example"
+    shutil.copytree(built.folder / "language", example / "llm")
+    plan = build_plan(tensorrt_stand_in.module, exports("llava", dtype="float16"), tmp_path / "plan")
+    as_nvidias(plan, example, "vision/model.engine")
+    with llava_trt.load(checkpoints("llava"), vision_engine=example, language_engine=example) as model:
+        assert runs_nvidia_example(model)
+        assert not runs_nvidia_example(model.replace(image_embeds=model.pipeline.vision))
+        as_run = model.replace(prompt=nvidia_prompter(model))
+        assert model.tokenizer.decode(as_run.embed("hi", [tiny.picture()])["input_ids"]).startswith("A chat between")
+        assert len(as_run.generate("hi", [tiny.picture()], max_new_tokens=2, eos_token_ids=()).token_ids) == 2
 
 
 def test_a_users_engine_runs_within_its_own_limits(own_engine, checkpoints, trtllm_stand_in, caplog):

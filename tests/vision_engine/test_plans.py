@@ -1,7 +1,5 @@
 """A user's plan, and NVIDIA's folder: on the stand-ins everywhere, and on real hardware under `make test-gpu`."""
 
-import json
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -20,7 +18,7 @@ from llava_trt.errors import EngineError, UserError
 from llava_trt.options import BuildOptions
 from tests.stand_ins import tensorrt, trtllm
 from tests.support.engines import read
-from tests.support.exports import build_plan
+from tests.support.exports import as_nvidias, build_plan
 from tests.vision_engine.support import QUESTION, assert_same_answer
 
 PLACES = ["stand-in", *[pytest.param("gpu", marks=pytest.mark.gpu)] * availability.has_driver()]
@@ -49,14 +47,6 @@ def build_in(python, onnx_file, path):
     )
     helpers = Path(__file__).parents[1] / "support"
     subprocess.run([python, "-c", script, onnx_file, path], cwd=helpers, env=worker_environment(python), check=True)
-
-
-def as_nvidias(plan_file, folder, name):
-    (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy(plan_file, path)
-    if path.name == "model.engine":
-        path.with_name("config.json").write_text(json.dumps({"builder_config": {"precision": "float16"}}))
-    return folder
 
 
 @pytest.mark.parametrize("batches", [(1, 2), (3, 3)])

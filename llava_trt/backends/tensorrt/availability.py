@@ -37,10 +37,15 @@ def library_name() -> str:
     return RTX if installed(RTX) and (not installed(TENSORRT) or gpu_problem()) else TENSORRT
 
 
-def gpu_name(device: int) -> str:
+def gpu_properties(device: int) -> Any:
     status, properties = cuda_runtime().cudaGetDeviceProperties(device)
     if status:
         raise UserError(f"Cannot use cuda:{device} ({status.name}). Choose a --device that nvidia-smi lists.")
+    return properties
+
+
+def gpu_name(device: int) -> str:
+    properties = gpu_properties(device)
     name = properties.name.split(b"\0")[0].decode()
     return f"{name} (compute capability {properties.major}.{properties.minor})"
 

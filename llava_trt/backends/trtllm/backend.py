@@ -12,10 +12,18 @@ from llava_trt import stages
 from llava_trt.backends.base import BuildSettings, Engine, Runtime, refuse_options
 from llava_trt.backends.tensorrt import availability
 from llava_trt.backends.tensorrt.device import device_index
-from llava_trt.backends.trtllm.build import build_language, check_decoder
+from llava_trt.backends.trtllm.build import build_language
+from llava_trt.backends.trtllm.fit import check_decoder, check_gpu_memory, check_quantisation
 from llava_trt.backends.trtllm.interpreter import Interpreter, find_interpreter, visible_gpus, worker_environment
 from llava_trt.backends.trtllm.language import StartWorker, WorkerLanguage
-from llava_trt.backends.trtllm.language_engine import LanguageEngine, built_engine, engine_stamp, exported_decoder
+from llava_trt.backends.trtllm.language_engine import (
+    LanguageEngine,
+    built_engine,
+    check_release,
+    engine_folder,
+    engine_stamp,
+    exported_decoder,
+)
 from llava_trt.backends.trtllm.process import LOG_VARIABLE, Worker
 from llava_trt.backends.trtllm.worker.wire import Message
 from llava_trt.checkpoint.description import ModelDescription
@@ -50,6 +58,10 @@ def check_build(options: BuildOptions) -> None:
     if interpreter.api == "llm" and (options.weights or options.language_engine):
         flag = "--weights" if options.weights else "--language-engine"
         raise UserError(f"{flag} needs engines, and TensorRT-LLM {interpreter.version} has none. Use release 1.2.1.")
+    if options.language_engine:
+        check_release(engine_folder(options.language_engine), interpreter)
+    elif options.weights:
+        check_quantisation(options.weights, device_index(options))
     # Otherwise the ranks would fail to start, after the whole build.
     if options.tp_size:
         first, (_, count) = device_index(options), availability.cuda_runtime().cudaGetDeviceCount()
@@ -62,8 +74,9 @@ def check_build(options: BuildOptions) -> None:
 
 def environment(options: BuildOptions) -> dict[str, str]:
     found = {**availability.environment(device_index(options)), "tensorrt_llm": find_interpreter(options).version}
-    if folder := options.language_engine:
-        found["language_engine"] = f"{folder.resolve()} {engine_stamp(folder)}"
+    if options.language_engine:
+        folder = engine_folder(options.language_engine)
+        found["language_engine"] = f"{folder} {engine_stamp(folder)}"
     return found
 
 
@@ -78,6 +91,7 @@ def build(checkpoint: Checkpoint, settings: BuildSettings, options: BuildOptions
         details["language_engine"] = {"folder": str(own), "stamp": engine_stamp(own)}
     else:
         check_decoder(description.decoder, settings, interpreter)
+        check_gpu_memory(checkpoint, settings, interpreter, device)
         build_language(checkpoint, settings, interpreter, folder.absolute() / LANGUAGE_FOLDER, device)
     if description.vision:
         details["vision"] = build_vision(checkpoint, settings, folder, device)
@@ -111,7 +125,7 @@ def open(engine: Engine, embed: stages.Embedder, options: LoadOptions) -> Runtim
 
 
 def _own_engine(folder: Path, description: ModelDescription, settings: BuildSettings) -> LanguageEngine:
-    own = built_engine(folder.resolve(), description.decoder, settings)
+    own = built_engine(engine_folder(folder), description.decoder, settings)
     if description.vision and (own.table_rows or 0) < (rows := description.vision.rows_per_tile):
         raise UserError(
             f"The engine in {folder} takes {own.table_rows} image rows per request, and one image needs {rows}. "
@@ -132,7 +146,7 @@ def _language_engine(engine: Engine, interpreter: Interpreter, options: LoadOpti
             f"{interpreter.version}. {rebuild}"
         )
     own = details.get("language_engine")
-    if options.language_engine and not (own and options.language_engine.resolve() == Path(own["folder"])):
+    if options.language_engine and not (own and engine_folder(options.language_engine) == Path(own["folder"])):
         raise UserError(
             f"{engine.folder} was not built with this --language-engine. Give the checkpoint as the model instead."
         )
@@ -150,6 +164,8 @@ def _worker_starter(
     interpreter: Interpreter, engine: LanguageEngine, description: ModelDescription, options: LoadOptions
 ) -> StartWorker:
     variables = worker_environment(interpreter.python) | visible_gpus(device_index(options), engine.gpus)
+    if engine.gpus > 1:
+        variables |= interpreter.rank_libraries(variables)
     if options.threads:
         variables["OMP_NUM_THREADS"] = str(options.threads)
     limits = engine.limits

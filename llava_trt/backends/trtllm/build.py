@@ -8,30 +8,12 @@ from llava_trt.backends.base import BuildSettings
 from llava_trt.backends.trtllm.export import export_decoder
 from llava_trt.backends.trtllm.interpreter import Interpreter, visible_gpus, worker_environment
 from llava_trt.backends.trtllm.process import run_step
-from llava_trt.checkpoint.description import Decoder
 from llava_trt.checkpoint.reader import Checkpoint
-from llava_trt.errors import UserError
 from llava_trt.progress import progress
 
 # The Llama converter looks for "llava" and "vila" in the path that it is given, and then expects other weight names.
 # So it runs in the scratch folder and is given these relative names.
 EXPORTED, CONVERTED, BUILT = "decoder", "converted", "engine"
-
-
-def check_decoder(decoder: Decoder, settings: BuildSettings, interpreter: Interpreter) -> None:
-    """Refuse what TensorRT-LLM would fail on late, or would quietly compute as something else."""
-    ranks = settings.tp_size
-    if decoder.heads % ranks or decoder.mlp_size % ranks or (decoder.kv_heads % ranks and ranks % decoder.kv_heads):
-        raise UserError(
-            f"--tp-size {ranks} does not divide this model's {decoder.heads} heads, {decoder.kv_heads} key heads and "
-            f"MLP width of {decoder.mlp_size}. Use a number that does."
-        )
-    unsupported = {f"the activation {decoder.activation}": decoder.activation != "silu"}
-    if interpreter.api == "executor":
-        unsupported |= {"MLP biases": decoder.mlp_bias, "YaRN rope scaling": decoder.rope.kind == "yarn"}
-    for feature, used in unsupported.items():
-        if used:
-            raise UserError(f"The trtllm back end does not implement {feature}. Use --backend tensorrt.")
 
 
 def build_language(

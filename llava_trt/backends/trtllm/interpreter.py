@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +23,8 @@ VERSIONS = "TensorRT-LLM 1.0 to 1.2 (engines), or a later release that has tenso
 _CHOOSE = f"Set --trtllm-python or {PYTHON_VARIABLE} to a Python that has {VERSIONS}."
 # Importing TensorRT-LLM starts MPI. With these from srun, it would abort or wait to join our job's other tasks.
 _JOB_VARIABLE = re.compile("SLURM_|PMI_|PMIX_(?!MCA_)")
+# Before 1.0.0, the executor's config lacks fields that the worker sets.
+_TOO_OLD = re.compile(r"0\.|1\.0\.0(rc|\.dev)")
 
 Api = Literal["executor", "llm"]
 
@@ -33,6 +36,15 @@ class Interpreter:
     """TensorRT-LLM's."""
     api: Api
     """executor: engines, up to 1.2. llm: the LLM API with prompt embeddings."""
+    tensorrt_libraries: str | None = None
+    """Their folder, if pip installed them."""
+
+    def rank_libraries(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """A rank is a program of its own, in which no `import tensorrt` has loaded libnvinfer from pip's folder."""
+        if self.tensorrt_libraries is None:
+            return {}
+        folders = filter(None, [self.tensorrt_libraries, environment.get("LD_LIBRARY_PATH")])
+        return {"LD_LIBRARY_PATH": os.pathsep.join(folders)}
 
     def command(self, task: str, *arguments: object) -> list[str]:
         return [self.python, str(WORKER), task, *map(str, arguments)]
@@ -99,6 +111,8 @@ def _probe(python: str) -> Interpreter:
         raise UserError(f"{python} did not answer as Python 3.10 or later does ({said}). {_CHOOSE}") from None
     if version is None:
         raise UserError(f"TensorRT-LLM is not installed in {python}. {_CHOOSE}")
+    if _TOO_OLD.match(version):
+        raise UserError(f"TensorRT-LLM {version} is too old to run the language model. {_CHOOSE}")
     if api is None:
         raise UserError(f"TensorRT-LLM {version} has neither engines nor prompt embeddings. {_CHOOSE}")
-    return Interpreter(python, version, api)
+    return Interpreter(python, version, api, found.get("tensorrt_libraries"))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llava_trt.backends.base import BuildSettings
+from llava_trt.backends.trtllm.interpreter import Interpreter
 from llava_trt.checkpoint.description import Decoder
 from llava_trt.checkpoint.files import read_json
 from llava_trt.errors import UserError
@@ -67,9 +68,25 @@ def built_engine(folder: Path, decoder: Decoder, settings: BuildSettings) -> Lan
     return LanguageEngine(folder, settings.dtype, limits, settings.tp_size, rows, config.context_logits)
 
 
-def engine_settings(folder: Path) -> dict[str, Any]:
+def engine_folder(given: Path) -> Path:
+    """NVIDIA's multimodal example keeps the language engine in DIR/llm, beside DIR/vision."""
+    nested = given / "llm"
+    return (nested if (nested / "config.json").is_file() and not (given / "config.json").exists() else given).resolve()
+
+
+def engine_settings(given: Path) -> dict[str, Any]:
     """The build settings that trtllm-build has already decided."""
-    return _read_config(folder).settings
+    return _read_config(engine_folder(given)).settings
+
+
+def check_release(folder: Path, interpreter: Interpreter) -> None:
+    """Before the rest of the config is read, since other releases lay it out differently."""
+    if (built_by := _read_json(folder).get("version")) not in (None, interpreter.version):
+        raise UserError(
+            f"The engine in {folder} was built by TensorRT-LLM {built_by}, and {interpreter.python} has "
+            f"{interpreter.version}. Run trtllm-build again in that Python, or give the --trtllm-python that built it "
+            "if it has release 1.0 to 1.2."
+        )
 
 
 def engine_stamp(folder: Path) -> str:
@@ -79,10 +96,14 @@ def engine_stamp(folder: Path) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def _read_config(folder: Path) -> _Config:
+def _read_json(folder: Path) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
         raise UserError(f"{folder} has no config.json. {_FIX}")
-    config = read_json(folder / "config.json")
+    return read_json(folder / "config.json")
+
+
+def _read_config(folder: Path) -> _Config:
+    config = _read_json(folder)
     try:
         model, build = config["pretrained_config"], config["build_config"]
         # With packed input and fused attention, the executor disregards max_input_len.

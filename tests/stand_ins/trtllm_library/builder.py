@@ -68,6 +68,8 @@ class AutoModelForCausalLM:
 
 
 def main():
+    from tensorrt_llm.version import __version__
+
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--checkpoint_dir", type=Path)
     parser.add_argument("--output_dir", type=Path)
@@ -88,7 +90,7 @@ def main():
     target.mkdir(exist_ok=True)
     for rank in range(model["mapping"]["world_size"]):
         shutil.copy(source / f"rank{rank}.safetensors", target / f"rank{rank}.engine")
-    config = {"pretrained_config": model, "build_config": {**flags, "plugin_config": plugins}}
+    config = {"version": __version__, "pretrained_config": model, "build_config": {**flags, "plugin_config": plugins}}
     (target / "config.json").write_text(json.dumps(config))
     Path("model.cache").touch()  # The timing cache lands in the working folder.
     note("build", gpus=os.environ.get("CUDA_VISIBLE_DEVICES"), **config)

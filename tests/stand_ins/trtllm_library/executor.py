@@ -3,6 +3,7 @@
 import enum
 import itertools
 import json
+import os
 import queue
 import sys
 from dataclasses import KW_ONLY, dataclass, field
@@ -232,6 +233,8 @@ class Executor:
         if self._config.logits_post_processor_config:
             raise RuntimeError("A logits post-processor is not supported in orchestrator mode")
         assert Path(parallel.orchestrator_config.worker_executable_path).is_file()
+        if "tensorrt_libs" not in os.environ.get("LD_LIBRARY_PATH", ""):
+            raise RuntimeError("executorWorker: error while loading shared libraries: libnvinfer.so.10")
         assert len(parallel.device_ids) == ranks
         self._ranks = [spawn_rank() for _ in range(ranks)]
 

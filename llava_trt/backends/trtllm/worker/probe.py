@@ -18,4 +18,6 @@ def main() -> None:
         found = source.is_file() and re.search(r"__version__ = [\"'](.+)[\"']", source.read_text(encoding="utf-8"))
         version = found.group(1) if found else "of an unknown version"
         api = next((name for name, file in _MARKS.items() if (root / file).is_file()), None)
-    print(json.dumps({"version": version, "api": api}))
+    libraries = find_spec("tensorrt_libs")
+    folder = str(Path(libraries.origin).parent) if libraries and libraries.origin else None
+    print(json.dumps({"version": version, "api": api, "tensorrt_libraries": folder}))
