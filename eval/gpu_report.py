@@ -1,4 +1,4 @@
-"""Runs the contract suite and the speed benchmark on this machine's GPU, and prints a report to send to the project.
+"""Runs the GPU tests and the speed benchmark on this machine's GPU, and prints a report to send to the project.
 
 Exits with 0 if all of it passed, 1 if something failed, and 2 if no GPU back end can run. A missed speed target is
 reported, and is no failure.
@@ -56,7 +56,7 @@ def main() -> int:
         return 2
 
     suite = run(PYTHON, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", "--show-capture=no")
-    parts, failed = [*machine(doctor), "## Contract suite", quoted(suite)], bool(suite.returncode)
+    parts, failed = [*machine(doctor), "## Back ends and vision engines", quoted(suite)], bool(suite.returncode)
     for name in runnable:
         speed = run(PYTHON, "eval/speed.py", "--backend", name, "--json")
         failed |= bool(speed.returncode)

@@ -22,7 +22,8 @@ class FusedTower:
     holds_projector: ClassVar[bool] = True
 
     def __call__(self, pixel_values: Array) -> Array:
-        rows = np.asarray(self.function(pixel_values), np.float32)
+        given = self.function(pixel_values)
+        rows = np.asarray(given.detach().float().cpu() if hasattr(given, "detach") else given, np.float32)
         if rows.ndim != 2:
             return rows
         tiles = 1 if len(rows) % len(pixel_values) else len(pixel_values)

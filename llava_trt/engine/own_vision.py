@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-from llava_trt.backends.vision_engine.engine import VisionEngine, open_vision_engine
+from llava_trt.backends.vision_engine.engine import VisionEngine, open_graph
 from llava_trt.backends.vision_engine.files import find_engine
 from llava_trt.engine.image_embeds import checking, joining
 from llava_trt.engine.manifest import is_engine, read_manifest
@@ -27,10 +27,12 @@ def load_with_vision_engine(name: str, options: LoadOptions, load: Callable[[str
     if not files.is_onnx and _backend(name, options) not in (None, "trtllm"):
         theirs["trtllm_python"] = None
     with ExitStack() as on_failure:
+        # First, so that a bad file is refused before a build, and TensorRT-LLM sees what memory is left.
+        graph = open_graph(files, options)
+        on_failure.callback(graph.close)
         model = on_failure.enter_context(load(name, options.model_copy(update=theirs)))
         vision, hidden_size = described_vision(model, "--vision-engine")
-        engine = open_vision_engine(files, vision, hidden_size, options)
-        on_failure.callback(engine.close)
+        engine = VisionEngine(files, graph, vision, hidden_size)
         source, projector, dtype = f"The vision engine {files.path}", model.pipeline.projector, _dtype(engine, options)
         if engine.holds_projector:
             newline = files.newline(hidden_size) if vision.any_resolution else None

@@ -180,7 +180,7 @@ def own_engine(built, tmp_path):
     """Copies the engine, as if trtllm-build had been given other flags."""
 
     def copy(model=None, **flags):
-        folder = shutil.copytree(built.folder / "language", tmp_path / "own", dirs_exist_ok=True)
+        folder = shutil.copytree(built.folder / "language", tmp_path / "example" / "llm", dirs_exist_ok=True)
         config = json.loads((folder / "config.json").read_text())
         config["build_config"] |= flags
         config["pretrained_config"] |= model or {}
@@ -197,27 +197,23 @@ def test_a_users_engine_from_another_release_is_refused_at_once(built, trtllm_st
         backend.check_build(BuildOptions(language_engine=own, trtllm_python=release(tmp_path_factory, "1.1.0").python))
 
 
-def test_nvidias_whole_example_runs_from_its_one_folder(
-    built, checkpoints, exports, trtllm_stand_in, tensorrt_stand_in, tmp_path
+def test_nvidias_two_engines_run_within_their_own_limits(
+    own_engine, checkpoints, exports, trtllm_stand_in, tensorrt_stand_in, caplog
 ):
-    example = tmp_path / "example"
-    shutil.copytree(built.folder / "language", example / "llm")
-    plan = build_plan(tensorrt_stand_in.module, exports("llava", dtype="float16"), tmp_path / "plan")
-    as_nvidias(plan, example, "vision/model.engine")
-    with llava_trt.load(checkpoints("llava"), vision_engine=example, language_engine=example) as model:
-        assert runs_nvidia_example(model)
-        assert not runs_nvidia_example(model.replace(image_embeds=model.pipeline.vision))
-        as_run = model.replace(prompt=nvidia_prompter(model))
-        assert model.tokenizer.decode(as_run.embed("hi", [tiny.picture()])["input_ids"]).startswith("A chat between")
-        assert len(as_run.generate("hi", [tiny.picture()], max_new_tokens=2, eos_token_ids=()).token_ids) == 2
-
-
-def test_a_users_engine_runs_within_its_own_limits(own_engine, checkpoints, trtllm_stand_in, caplog):
     flags = {"max_batch_size": 64, "max_seq_len": 200, "max_num_tokens": 99, "gather_context_logits": False}
     own = own_engine(max_prompt_embedding_table_size=2 * 16, **flags)
     with pytest.raises(UserError, match=r"takes 0 image rows.*batch size of 64, or lower --max-batch-size"):
         llava_trt.load(checkpoints("llava"), language_engine=own)
-    with llava_trt.load(checkpoints("llava"), language_engine=own, max_batch_size=2) as model:
+    plan = build_plan(tensorrt_stand_in.module, exports("llava", dtype="float16"), own.parent / "plan")
+    example = as_nvidias(plan, own.parent, "vision/model.engine")
+    with llava_trt.load(
+        checkpoints("llava"), language_engine=example, vision_engine=example, max_batch_size=2
+    ) as model:
+        assert runs_nvidia_example(model)
+        assert not runs_nvidia_example(model.replace(image_embeds=model.pipeline.vision))
+        as_run = nvidia_prompter(model)(model.conversation("hi", [tiny.picture()], None), [None])
+        assert model.tokenizer.decode(as_run.token_ids).startswith("A chat between")
+        assert len(model.generate("hi", [tiny.picture()], max_new_tokens=2, eos_token_ids=()).token_ids) == 2
         language = model.pipeline.language
         assert (model.backend, language.limits.max_seq_len, language.limits.max_batch_size) == ("trtllm", 100, 2)
         assert model.manifest.self_check.status == "passed"

@@ -8,10 +8,11 @@ import subprocess
 import numpy as np
 import pytest
 
-from llava_trt.backends.trtllm.interpreter import WORKER
+from llava_trt.backends.trtllm.interpreter import WORKER, find_interpreter
 from llava_trt.backends.trtllm.worker.wire import Channel, Message
 from llava_trt.errors import EngineError, UserError
 from llava_trt.language.request import Capability
+from llava_trt.options import BuildOptions
 from tests.server.support import wait_until
 from tests.trtllm.support import build, endless, gone, opened, start, tokens
 
@@ -59,7 +60,8 @@ def test_the_worker_ends_itself_and_its_ranks_when_its_parent_vanishes(split_eng
     ours, theirs = socket.socketpair()
     with ours, theirs:
         command = [engines.python, WORKER, "serve", str(theirs.fileno())]
-        worker = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
+        variables = os.environ | find_interpreter(BuildOptions(trtllm_python=engines.python)).rank_libraries({})
+        worker = subprocess.Popen(command, env=variables, pass_fds=[theirs.fileno()], start_new_session=True)
         limits = {"vocab_size": 10, "max_seq_len": 16, "max_batch_size": 1, "gpus": 2, "windows": [16]}
         model = {"api": "executor", "folder": str(split_engine.folder / "language"), "dtype": "float32", **limits}
         Channel(ours).send(Message("open", model))

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import TensorProto, helper
 
 import llava_trt
@@ -165,7 +166,11 @@ def test_what_cannot_apply_is_refused(load, exports, tmp_path):
 def test_a_function_replaces_tower_and_projector(load, exports, models, name, flat):
     options = {"batch": 3, "names": ("x", "y")} if name == "idefics3" else {}
     engine, plain = load(name, exports(name, **options)).pipeline.vision, models(name, "hf")
-    model = plain.replace(image_embeds=lambda pixels: engine(pixels).reshape(-1, 64) if flat else engine(pixels))
+    model = plain.replace(
+        image_embeds=lambda pixels: (
+            engine(pixels).reshape(-1, 64) if flat else torch.tensor(engine(pixels), requires_grad=True)
+        )
+    )
     assert holds_projector(model.pipeline.vision)
     assert_same_answer(model, plain)
     with pytest.raises(UserError, match="image_embeds gave"):

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -147,18 +146,11 @@ class VisionEngine:
         return UserError(f"The vision engine {self.files.path} {problem}. {list_tensors(self._graph)} {fix}")
 
 
-def open_vision_engine(files: EngineFiles, vision: Vision, hidden_size: int, options: LoadOptions) -> VisionEngine:
-    graph: Graph
+def open_graph(files: EngineFiles, options: LoadOptions) -> Graph:
     if files.is_onnx:
         from llava_trt.backends.vision_engine.onnx_file import OnnxGraph
 
-        graph = OnnxGraph(files.path, options.threads)
-    else:
-        from llava_trt.backends.vision_engine.plan_file import open_plan
+        return OnnxGraph(files.path, options.threads)
+    from llava_trt.backends.vision_engine.plan_file import open_plan
 
-        graph = open_plan(files, options)
-    with ExitStack() as on_failure:
-        on_failure.callback(graph.close)
-        engine = VisionEngine(files, graph, vision, hidden_size)
-        on_failure.pop_all()
-    return engine
+    return open_plan(files, options)
