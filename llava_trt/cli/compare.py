@@ -91,7 +91,7 @@ def _show(result: dict[str, Any]) -> None:
         say(f"... and {len(flips) - _FLIPS_SHOWN} more; --json lists all.\n" if len(flips) > _FLIPS_SHOWN else "")
     say(f"Agreement: {result['rows'] - len(flips)} / {result['rows']} rows = {result['agreement']:.2f}%")
     if result["unparsed_in_both"]:
-        say(f"In {result['unparsed_in_both']} of those, neither side chose an option.")
+        say(f"In {result['unparsed_in_both']} rows, neither side chose an option. Those agree only if their texts do.")
     if result["drop"] is None:
         return
     say(f"Accuracy on {result['questions']} questions: A {result['accuracy_a']:.2f}%, B {result['accuracy_b']:.2f}%")
@@ -107,4 +107,5 @@ def _show(result: dict[str, Any]) -> None:
 
 def _side(side: dict[str, Any]) -> str:
     lead = "" if side["margin"] is None else f" (margin {side['margin']:.2f})"
-    return f"{side['choice'] or side['outcome']}{lead}"
+    text = f" {side['prediction'].strip()[:30]!r}" if side["outcome"] == "unparsed" else ""
+    return f"{side['choice'] or side['outcome']}{text}{lead}"

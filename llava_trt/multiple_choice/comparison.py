@@ -70,7 +70,7 @@ def compare(a: Results, b: Results) -> dict[str, Any]:
     pairs: list[dict[str, Any]] = [
         {"index": row.index, "answer": row.answer, "a": view("a", row), "b": view("b", row)} for row in rows
     ]
-    flips = [pair for pair in pairs if _lacks_reply(pair) or pair["a"]["choice"] != pair["b"]["choice"]]
+    flips = [pair for pair in pairs if not _agrees(pair)]
     right = {name: [is_right(question, choices[name]) for question in questions] for name in sides}
     lost = sum(was and not now for was, now in zip(right["a"], right["b"], strict=True))
     gained = sum(now and not was for was, now in zip(right["a"], right["b"], strict=True))
@@ -94,6 +94,14 @@ def compare(a: Results, b: Results) -> dict[str, Any]:
         "unparsed_in_both": sum(pair["a"]["outcome"] == pair["b"]["outcome"] == "unparsed" for pair in pairs),
         "flips": flips,
     }
+
+
+def _agrees(pair: dict[str, Any]) -> bool:
+    """Two replies that choose no option are the same answer only if they are the same text."""
+    a, b = pair["a"], pair["b"]
+    if _lacks_reply(pair) or a["choice"] != b["choice"]:
+        return False
+    return a["choice"] is not None or a["prediction"].strip() == b["prediction"].strip()
 
 
 def _lacks_reply(pair: dict[str, Any]) -> bool:

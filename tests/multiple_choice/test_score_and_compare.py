@@ -150,3 +150,15 @@ def test_a_question_that_vlmevalkit_leaves_unrotated_is_complete(cli, tmp_path):
     rows = [{**row, "g_index": row["index"] % 1_000_000} for row in prediction_rows(1)]
     rows.append({**rows[0], "index": 2, "g_index": 2, "A": "A is left of B"})
     assert pick(cli("score", save(tmp_path / "p.csv", rows), "--json").json, "correct", "incomplete") == (2, 0)
+
+
+def test_two_unparsed_replies_agree_only_if_they_are_the_same_text(cli, tmp_path):
+    def predictions(name, *texts):
+        rows = [{**row, "prediction": text} for row, text in zip(prediction_rows(1), texts, strict=True)]
+        return save(tmp_path / name, rows)
+
+    first = predictions("a.xlsx", "No idea", "Hard to say", "Who knows", "Pass")
+    outcome = cli("compare", first, predictions("b.xlsx", *["!!!"] * 4), "--min-agreement", 98)
+    assert (outcome.status, "0 / 4 rows" in outcome.out, "'!!!'" in outcome.out) == (1, True, True)
+    result = cli("compare", first, predictions("c.xlsx", " No idea", "Hard to say", "Who knows", "x"), "--json").json
+    assert (result["agreement"], result["unparsed_in_both"], len(result["flips"])) == (75, 4, 1)
