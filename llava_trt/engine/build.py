@@ -16,6 +16,7 @@ from llava_trt.engine.embeddings import write_embeddings
 from llava_trt.engine.footprint import weight_bytes, writing_bytes
 from llava_trt.engine.manifest import Manifest, SelfCheck, Source, is_edited, is_engine, read_manifest, write_manifest
 from llava_trt.engine.plan import BuildPlan, choose_backend, plan_build
+from llava_trt.engine.probe_file import PROBE_FILE
 from llava_trt.engine.publish import check_destination, is_half_replaced, locked, staged
 from llava_trt.errors import UserError, validated
 from llava_trt.memory import NotEnoughMemoryError, require_memory
@@ -44,14 +45,17 @@ def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
 
 
 def ensure_engine(plan: BuildPlan, folder: Path, mend: bool = False) -> Manifest:
-    """With `mend`, an engine whose files were changed after its build is built again."""
+    """With `mend`, an engine that failed its self-check, or whose files were changed, is built again."""
     # Before the lock, which a read-only cache would refuse.
-    if not is_half_replaced(folder) and (manifest := _up_to_date(plan, folder, mend)):
-        return manifest
+    settled = not is_half_replaced(folder) and _up_to_date(plan, folder, mend)
+    if settled and not _check_is_due(plan, settled, folder, mend):
+        return settled
     checkpoint = read_checkpoint(plan.source)
     settings = plan.settings(checkpoint.description)
     with locked(folder):
         if manifest := _up_to_date(plan, folder, mend):
+            if _check_is_due(plan, manifest, folder, mend):
+                manifest = _check_again(plan, checkpoint, manifest, folder)
             return manifest
         _require_disk_space(folder.parent, checkpoint, settings)
         require_memory(writing_bytes(checkpoint.weights), "This build", "Free some, or build on a larger machine.")
@@ -83,13 +87,34 @@ def write_engine(plan: BuildPlan, checkpoint: Checkpoint, settings: BuildSetting
     )
 
 
+def _check_is_due(plan: BuildPlan, manifest: Manifest, folder: Path, mend: bool) -> bool:
+    """What stopped or failed a check, such as a lack of memory, may have passed. A load runs a pending one itself."""
+    due = {
+        "not_run": True,
+        "failed": not getattr(plan.options, "allow_failed_check", False),
+        "pending": mend and not get_backend(plan.backend).cannot_run(plan.options),
+    }
+    return due.get(manifest.self_check.status, False) and all(os.access(at, os.W_OK) for at in (folder, folder.parent))
+
+
+def _check_again(plan: BuildPlan, checkpoint: Checkpoint, manifest: Manifest, folder: Path) -> Manifest:
+    check = _self_check(plan, checkpoint, manifest, folder)
+    probe = {} if check.status == "not_run" else {PROBE_FILE: (folder / PROBE_FILE).stat().st_size}
+    manifest = manifest.model_copy(update={"self_check": check, "files": manifest.files | probe})
+    write_manifest(folder, manifest)
+    return manifest
+
+
 def _self_check(plan: BuildPlan, checkpoint: Checkpoint, manifest: Manifest, folder: Path) -> SelfCheck:
-    from llava_trt.engine.probe import record_probe
     from llava_trt.engine.self_check import run_self_check
 
-    with progress("Recording transformers' results for the self-check"):
-        check = record_probe(checkpoint, manifest.settings, folder, getattr(plan.options, "threads", None))
-    if check.status != "pending" or get_backend(plan.backend).cannot_run(plan.options):
+    check = manifest.self_check
+    if check.status == "not_run":
+        from llava_trt.engine.probe import record_probe
+
+        with progress("Recording transformers' results for the self-check"):
+            check = record_probe(checkpoint, manifest.settings, folder, getattr(plan.options, "threads", None))
+    if check.status == "not_run" or get_backend(plan.backend).cannot_run(plan.options):
         return check
     given = plan.options.model_dump(include={"trtllm_python", "threads", "device"})
     with suppress(NotEnoughMemoryError), progress("Running the self-check"):  # If so, it waits for the first load.
@@ -104,7 +129,8 @@ def _self_check(plan: BuildPlan, checkpoint: Checkpoint, manifest: Manifest, fol
 def _up_to_date(plan: BuildPlan, folder: Path, mend: bool) -> Manifest | None:
     with suppress(UserError):  # A missing or damaged engine is built again.
         manifest = read_manifest(folder)
-        if manifest.fingerprint == plan.fingerprint and not (mend and is_edited(folder, manifest)):
+        broken = mend and (manifest.self_check.status == "failed" or is_edited(folder, manifest))
+        if manifest.fingerprint == plan.fingerprint and not broken:
             return manifest
     return None
 

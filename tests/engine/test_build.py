@@ -126,6 +126,29 @@ def test_a_newer_format_is_refused(engine):
         llava_trt.load(engine)
 
 
+@pytest.mark.parametrize(("status", "built_again"), [("failed", 1), ("pending", 0), ("not_run", 0)])
+def test_a_build_tries_a_check_that_did_not_pass_again(status, built_again, checkpoints, engine, builds):
+    files = read_manifest(engine).files
+    if status == "not_run":
+        (engine / "probe.safetensors").unlink()
+    kept = {name: size for name, size in files.items() if (engine / name).exists()}
+    (engine / "mine.txt").write_text("keep")
+    edit_manifest(engine, self_check={"status": status, "summary": ""}, files=kept)
+    manifest = read_manifest(llava_trt.build(checkpoints("llava"), engine, backend="onnx"))
+    assert (manifest.self_check.status, len(builds), manifest.files.keys()) == ("passed", built_again, files.keys())
+
+
+def test_a_cached_engine_s_failed_check_is_tried_again(checkpoints, tmp_path, builds, monkeypatch):
+    monkeypatch.setenv("LLAVA_TRT_CACHE", str(tmp_path))
+
+    def status(**options):
+        with llava_trt.load(checkpoints("text"), backend="onnx", **options) as model:
+            edit_manifest(model.folder, self_check={"status": "failed", "summary": ""})
+            return model.manifest.self_check.status
+
+    assert [status(), status(allow_failed_check=True), status(), len(builds)] == ["passed", "failed", "passed", 1]
+
+
 def test_a_pending_check_runs_at_load_and_a_failed_engine_needs_the_override(engine, caplog):
     edit_manifest(engine, self_check={"status": "pending", "summary": ""})
     with llava_trt.load(engine) as model:
