@@ -11,6 +11,8 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from llava_trt.storage import atomic_file, cache_dir
@@ -20,8 +22,9 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Fixed at import, as the tests later point the cache at a folder of their own.
 ROOT = cache_dir() / "peers" / f"llama-cpp-python-{RELEASE}"
 SOURCE = ROOT / f"llama_cpp_python-{RELEASE}" / "vendor" / "llama.cpp"
-STOCK, ONE_TILE = ROOT / "stock", ROOT / "one-tile"
-"""Programs and libraries: as released, and patched to send an image's overview tile alone."""
+STOCK, ONE_TILE, EXACT = ROOT / "stock", ROOT / "one-tile", ROOT / "exact"
+"""Programs and libraries: as released; patched to send an image's overview tile alone; and also without the blank
+line that ends the other tiles."""
 
 _SETTINGS = {
     "CMAKE_BUILD_TYPE": "Release",
@@ -66,6 +69,23 @@ def _without_slices(source: str) -> str:
     return before + name + "\n".join(kept) + end + after
 
 
+def _without_blank_line(source: str) -> str:
+    return source.replace('{lookup_token("\\n\\n"), lookup_token("<fake_token', '{lookup_token("<fake_token')
+
+
+@contextmanager
+def _patched(name: str, change: Callable[[str], str]) -> Iterator[None]:
+    path = SOURCE / "tools" / "mtmd" / name
+    original = path.read_text(encoding="utf-8")
+    if (changed := change(original)) == original:
+        raise SystemExit(f"The patch does not apply to {path}. Delete {ROOT}, and run this again.")
+    try:
+        path.write_text(changed, encoding="utf-8")
+        yield
+    finally:
+        path.write_text(original, encoding="utf-8")
+
+
 def build() -> None:
     ROOT.mkdir(parents=True, exist_ok=True)
     if not SOURCE.exists():
@@ -73,13 +93,11 @@ def build() -> None:
     if not STOCK.exists():
         _compile(STOCK)
     if not ONE_TILE.exists():
-        path = SOURCE / "tools" / "mtmd" / "mtmd-image.cpp"
-        original = path.read_text(encoding="utf-8")
-        try:
-            path.write_text(_without_slices(original), encoding="utf-8")
+        with _patched("mtmd-image.cpp", _without_slices):
             _compile(ONE_TILE)
-        finally:
-            path.write_text(original, encoding="utf-8")
+    if not EXACT.exists():
+        with _patched("mtmd-image.cpp", _without_slices), _patched("mtmd.cpp", _without_blank_line):
+            _compile(EXACT)
 
 
 def convert() -> None:

@@ -16,7 +16,9 @@ _SECONDS_TO_START = 300
 
 
 @contextmanager
-def llama_server(url_or_gguf: str, program: str, mmproj: str | None, threads: int) -> Iterator[str]:
+def llama_server(
+    url_or_gguf: str, program: str, mmproj: str | None, threads: int, flags: Sequence[str] = ()
+) -> Iterator[str]:
     """Yield the URL of a server that is running already, or of one started on loopback for a GGUF file."""
     if url_or_gguf.startswith(("http://", "https://")):
         yield url_or_gguf.rstrip("/").removesuffix("/v1")
@@ -26,7 +28,7 @@ def llama_server(url_or_gguf: str, program: str, mmproj: str | None, threads: in
     settings = {"-m": url_or_gguf, "--mmproj": mmproj, "-t": threads, "--port": port}
     settings |= {"-np": SLOTS, "-c": SLOTS * SLOT_TOKENS}
     words = [str(word) for flag, value in settings.items() if value for word in (flag, value)]
-    command, url = [program, *words, "--host", "127.0.0.1", "--offline", "--no-ui"], f"http://127.0.0.1:{port}"
+    command, url = [program, *words, *flags, "--host", "127.0.0.1", "--offline", "--no-ui"], f"http://127.0.0.1:{port}"
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             deadline = time.monotonic() + _SECONDS_TO_START

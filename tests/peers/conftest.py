@@ -1,0 +1,21 @@
+"""The real llama-server, as `make test-peers` builds it."""
+
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+EVAL = Path(__file__).parents[2] / "eval"
+sys.path.append(str(EVAL))
+
+import llama_server as launcher  # noqa: E402
+from llama_build import EXACT, MODEL, ONE_TILE, STOCK, gguf  # noqa: E402
+
+__all__ = ["EXACT", "MODEL", "ONE_TILE", "STOCK", "llama_server"]
+
+
+@contextmanager
+def llama_server(build, kind="f16", exact_prompt=False):
+    """Yield the URL of SmolVLM-256M on one of the builds. With `exact_prompt`, EXACT runs transformers' token ids."""
+    flags = ("--chat-template-file", str(EVAL / "smolvlm_llama.jinja")) if exact_prompt else ()
+    with launcher.llama_server(str(gguf(kind)), str(build / "llama-server"), str(gguf("mmproj")), 2, flags) as url:
+        yield url
