@@ -2,22 +2,33 @@
 
 import ctypes
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
 from llava_trt.errors import UserError, first_line
 from llava_trt.options import MIB
 from llava_trt.vision.pixels import ImageFile
+from llava_trt.vision.png import split_metadata
 
 # Pillow reads many more, and one of them, EPS, by running Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 # Pillow's resampling tables grow with the longest side, however few pixels there are.
 MAX_SIDE = 100_000
+# What people give in place of those formats, and how each starts.
+_OTHER_FORMATS = {
+    "a HEIC photo": rb"....ftyp(?!(?:....){0,8}avi[fs])(?:....){0,8}(?:hei[cmsx]|hev[cmsx]|m[is]f1)",
+    "a JPEG XL image": rb"\xff\x0a|....JXL ",
+    "a JPEG 2000 image": rb"\xff\x4f\xff\x51|....jP  ",
+    "a camera's raw file": rb"....ftypcrx |FUJIFILM",
+    "a video": rb"....ftyp(?:isom|mp4|qt|M4V)|\x1aE\xdf\xa3",
+    "a Photoshop file": rb"8BPS",
+    "a PDF document": rb"%PDF",
+    "an SVG drawing": rb"(?!.*<html)\W*<(?:[?!].*<)?svg\b",
+}
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -41,10 +52,13 @@ class _PackedImage(ImageFile):
 def decode_image(file: ImageFile, max_bytes: int, max_pixels: int) -> Image.Image:
     if not isinstance(file, _PackedImage):
         check_file_size(file.name, len(file.data), max_bytes)
-    with _readable(file.name), _pixel_limit(file.name, max_pixels):
-        image = Image.open(io.BytesIO(file.data), formats=FORMATS)
-        _check_size(image.size)
-        return _upright_rgb(image, file.name)
+    with _readable(file.name):
+        try:
+            image = _open(file)
+            _check_size(file.name, image.size, max_pixels)
+            return _upright_rgb(image, file.name)
+        except Image.DecompressionBombError:
+            raise _over_pillows_limit(file.name, max_pixels) from None
 
 
 def pack_image(image: Image.Image, name: str) -> ImageFile:
@@ -69,45 +83,48 @@ def _readable(name: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except UnidentifiedImageError:
-        raise UserError(
-            f"Cannot read {name}: it is damaged, or not an image in a known format. Use one of {', '.join(FORMATS)}."
-        ) from None
     except Exception as error:  # Pillow's parsers raise many kinds on a damaged file.
         raise UserError(f"Cannot read {name}: it is damaged ({first_line(error)}). Save or copy it again.") from None
 
 
-# Pillow has one pixel limit for the whole process, and its parsers apply it before they allocate. This hook puts ours
-# in its place during our own decodes, and passes every other caller through.
-_limit: ContextVar[tuple[str, int] | None] = ContextVar("pixel_limit", default=None)
-_pillow_check = Image._decompression_bomb_check
+def _open(file: ImageFile) -> Image.Image:
+    """Only the header is read. `Image.open` would apply Pillow's pixel limit, which is one for the whole process."""
+    usable = ", ".join(FORMATS)
+    for kind, start in _OTHER_FORMATS.items():
+        if re.match(start, file.data[:512], re.DOTALL):
+            raise UserError(f"Cannot read {file.name}: it is {kind}. Convert it to one of {usable}.")
+    Image.init()
+    for reader, recognises in (Image.OPEN[name] for name in FORMATS):
+        if recognises and recognises(file.data[:16]):
+            data, info = split_metadata(file.data)
+            image = reader(io.BytesIO(data), "")
+            image.info.update(info.items())
+            return image
+    raise UserError(f"Cannot read {file.name}: it is damaged, or not an image in a known format. Use one of {usable}.")
 
 
-def _check_size(size: tuple[int, int], **options: Any) -> None:
-    if (limit := _limit.get()) is None:
-        _pillow_check(size, **options)
-        return
-    (name, max_pixels), (width, height) = limit, size
+def _check_size(name: str, size: tuple[int, int], max_pixels: int) -> None:
+    width, height = size
     problem = f"Cannot use {name}: at {width}x{height} pixels,"
     if width * height > max_pixels:
-        raise UserError(
-            f"{problem} it is over the limit of {max_pixels / 1e6:g} megapixels. "
-            "Shrink it, or raise --max-image-megapixels."
-        )
+        raise UserError(f"{problem} {_over_our_limit(max_pixels)}")
     if max(size) > MAX_SIDE:
         raise UserError(f"{problem} it has a side over the limit of {MAX_SIDE}. Shrink or crop it.")
 
 
-Image._decompression_bomb_check = _check_size
+def _over_our_limit(max_pixels: int) -> str:
+    return f"it is over the limit of {max_pixels / 1e6:g} megapixels. Shrink it, or raise --max-image-megapixels."
 
 
-@contextmanager
-def _pixel_limit(name: str, max_pixels: int) -> Iterator[None]:
-    token = _limit.set((name, max_pixels))
-    try:
-        yield
-    finally:
-        _limit.reset(token)
+def _over_pillows_limit(name: str, max_pixels: int) -> UserError:
+    """Pillow's readers of these three formats apply its limit themselves."""
+    theirs = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+    if max_pixels <= theirs:
+        return UserError(f"Cannot use {name}: {_over_our_limit(max_pixels)}")
+    return UserError(
+        f"Cannot use {name}: Pillow reads a TIFF, WebP or GIF file only up to {theirs / 1e6:.3g} megapixels. "
+        "Shrink it, or save it as PNG or JPEG."
+    )
 
 
 def _upright_rgb(image: Image.Image, name: str) -> Image.Image:

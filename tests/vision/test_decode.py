@@ -1,12 +1,10 @@
 import io
 import struct
-import warnings
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from llava_trt.errors import UserError
 from llava_trt.vision.decode import FORMATS, decode_image, pack_image
@@ -138,18 +136,50 @@ def test_size_is_refused_from_the_header():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_our_limit_replaces_pillows_for_our_decodes_only(format, monkeypatch):
+def test_pillows_own_limit_is_left_alone_and_named_where_it_applies(format, monkeypatch):
     data = saved(PHOTO, format)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    if format in ("TIFF", "WEBP"):
+        with pytest.raises(UserError, match=r"only up to 0\.0002 megapixels.*PNG or JPEG"):
+            decoded(data)
+    else:
+        assert decoded(data).shape == (40, 48, 3)
+    with pytest.raises(UserError, match="--max-image-megapixels"):
+        decoded(data, max_pixels=150)
+    assert (Image.MAX_IMAGE_PIXELS, Image._decompression_bomb_check.__module__) == (100, "PIL.Image")
 
-    def ours_then_pillows(_):
-        shape = decoded(data).shape
-        with pytest.raises(Image.DecompressionBombError):
-            Image.open(io.BytesIO(data))
-        return shape
 
-    with warnings.catch_warnings(action="error"), ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(ours_then_pillows, range(16))) == {(40, 48, 3)}
+@pytest.mark.parametrize(
+    ("start", "name"),
+    [
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "a HEIC photo"),
+        (b"\0\0\0\x18ftypmif1\0\0\0\0mif1heix", "a HEIC photo"),
+        (b"\0\0\0\x14ftypqt  \0\0\0\0qt  ", "a video"),
+        (b"%PDF-1.7", "a PDF document"),
+        (b'<?xml version="1.0"?>\n<svg width="1"/>', "an SVG drawing"),
+    ],
+)
+def test_a_format_that_we_do_not_read_is_named(start, name):
+    with pytest.raises(UserError, match=f"it is {name}. Convert it to one of JPEG"):
+        decoded(start + bytes(100))
+
+
+def test_a_png_with_megabytes_of_metadata_is_read_and_turned():
+    assert np.array_equal(decoded(saved(PHOTO, icc_profile=bytes(2**21))), PHOTO)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    texts = {
+        "XML:com.adobe.xmp": PngImagePlugin.iTXt(" " * 2**21 + '<a tiff:Orientation="6"/>'),
+        "Raw profile type exif": "\nexif\n0\n" + exif.tobytes().hex() + "00" * 2**20,
+    }
+    for keyword, text in texts.items():
+        info = PngImagePlugin.PngInfo()
+        info.add_text("Comment", "x" * 2**21, zip=True)
+        if isinstance(text, PngImagePlugin.iTXt):
+            info.add_itxt(keyword, str(text), zip=True)
+        else:
+            info.add_text(keyword, text, zip=True)
+        assert np.array_equal(decoded(saved(PHOTO, pnginfo=info)), PHOTO.transpose(Image.Transpose.ROTATE_270))
 
 
 def test_a_pillow_image_is_left_unchanged_and_has_no_file_size():

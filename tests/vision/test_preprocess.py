@@ -7,6 +7,7 @@ from PIL import Image
 
 from llava_trt.checkpoint.description import GridTiles, SingleTile
 from llava_trt.checkpoint.processors import describe_preprocessing
+from llava_trt.errors import UserError
 from llava_trt.vision import resize
 from llava_trt.vision.preprocess import preprocess
 
@@ -52,33 +53,43 @@ def test_a_single_tile_equals_transformers(name, width, height):
     assert_equal_pixels(preprocess(described, True, image).values, processor(image)["pixel_values"])
 
 
-@pytest.mark.parametrize("name", ["clip", "wider", "narrow", "padded"])
 @examples
-@given(short=st.integers(1, 18), long=st.integers(40, 900), tall=st.booleans())
-def test_the_path_for_extreme_shapes_equals_transformers(name, short, long, tall):
-    processor, described = single(name)
+@given(short=st.integers(1, 60), long=st.integers(40, 900), tall=st.booleans())
+def test_padding_a_band_at_a_time_equals_transformers(short, long, tall):
+    processor, described = single("padded")
     image = noise(short, long) if tall else noise(long, short)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(resize, "_SMALL_CANVAS", 0)
+        patch.setattr(resize, "_BAND_PIXELS", 5000)
         assert_equal_pixels(preprocess(described, True, image).values, processor(image)["pixel_values"])
 
 
-@pytest.mark.parametrize("size", [(1, 100_000), (100_000, 1)])
-@pytest.mark.parametrize("pad", [None, (1, 2, 3)])
-def test_a_thin_strip_makes_no_huge_canvas(size, pad, monkeypatch):
+def at_336(pad):
     geometry = SingleTile(pad_to_square=pad, shortest_edge=336, crop=336)
-    described = single("clip")[1].model_copy(update={"geometry": geometry})
+    return single("clip")[1].model_copy(update={"geometry": geometry})
+
+
+@pytest.mark.parametrize("size", [(16_000, 900), (400, 12_000)])
+@pytest.mark.parametrize("pad", [None, (1, 2, 3)])
+def test_a_panorama_or_a_long_screenshot_makes_no_huge_canvas(size, pad, monkeypatch):
+    image = Image.new("RGB", size, "white")
 
     def bounded(function):
         def call(first, size, *rest):
-            assert size[0] * size[1] <= 336 * 100_000
+            assert size[0] * size[1] <= 336 * 16_000
             return function(first, size, *rest)
 
         return call
 
     monkeypatch.setattr(Image, "new", bounded(Image.new))
     monkeypatch.setattr(Image.Image, "resize", bounded(Image.Image.resize))
-    assert preprocess(described, True, noise(*size)).values.shape == (1, 3, 336, 336)
+    values = preprocess(at_336(pad), True, image).values
+    assert (values.shape, values[0, 0, 168, 168] > 1.9, values[0, 0, 0, 0] > 1.9) == ((1, 3, 336, 336), True, not pad)
+
+
+@pytest.mark.parametrize(("size", "pad"), [((1, 100_000), None), ((100_000, 1), None), ((1, 100_000), (1, 2, 3))])
+def test_a_thin_strip_is_refused(size, pad):
+    with pytest.raises(UserError, match=r"is too (tall|long).*Crop"):
+        preprocess(at_336(pad), True, noise(*size))
 
 
 @pytest.mark.parametrize(("longest_edge", "tiling"), [(96, True), (96, False), (75, True), (32, True), (None, True)])
