@@ -1,0 +1,196 @@
+"""A plain inference engine for LLaVA and Idefics3 checkpoints, with a small method for each thing that can go wrong.
+
+It is written on transformers alone, so that it shares no mistake with the diagnosis that is examined on it.
+"""
+
+import base64
+import hashlib
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image, ImageOps
+
+Messages = list[dict[str, Any]]
+Tensor = torch.Tensor
+
+
+@dataclass(frozen=True)
+class Prepared:
+    input_ids: Tensor
+    inputs_embeds: Tensor
+    pixel_values: Tensor | None = None
+    image_embeds: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    token: int
+    logits: Tensor
+    logprobs: Tensor
+
+
+def load_model(checkpoint: Path | str, dtype: str) -> Any:
+    return transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, dtype=getattr(torch, dtype)).eval()
+
+
+class Engine:
+    """Greedy, one request at a time. A bug is planted by replacing a method or by changing the model."""
+
+    def __init__(self, checkpoint: Path | str, dtype: str = "float32", tiling: bool = True) -> None:
+        self.checkpoint, self.model = checkpoint, load_model(checkpoint, dtype)
+        self.processor = transformers.AutoProcessor.from_pretrained(checkpoint)
+        self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(checkpoint, backend="pil")
+        self.tokenizer, self.image_processor = self.processor.tokenizer, self.processor.image_processor
+        self.config, parts = self.model.config, self.model.model
+        self.is_llava = self.config.model_type == "llava"
+        self.tower = parts.vision_tower if self.is_llava else parts.vision_model
+        self.projector = parts.multi_modal_projector if self.is_llava else parts.connector
+        self.decoder, self.head = self.model.get_decoder(), self.model.lm_head
+        if not tiling:
+            self.image_processor.do_image_splitting = False
+        ends = self.model.generation_config.eos_token_id
+        self.end_tokens = set(ends if isinstance(ends, list) else [ends])
+        self._features: dict[bytes, Tensor] = {}
+
+    # From the request to the embeddings.
+
+    @torch.no_grad()
+    def prepare(self, messages: Messages, continuing: bool = False) -> Prepared:
+        messages = self.arrange([{**message, "content": _parts(message["content"])} for message in messages])
+        files = [part["file"] for message in messages for part in message["content"] if part["type"] == "image"]
+        images = [self.fit(image) for image in self.read_images(files)]
+        text = self.render(messages, continuing)
+        inputs = self.processor(
+            text=[text],
+            images=[images] if images else None,
+            add_special_tokens=self.adds_bos(text),
+            return_tensors="pt",
+        )
+        input_ids = torch.tensor(self.edit_tokens(inputs["input_ids"][0].tolist()))
+        embeds = self.decoder.embed_tokens(input_ids)
+        if not images:
+            return Prepared(input_ids, embeds)
+        pixels = self.edit_pixels(inputs["pixel_values"].flatten(end_dim=-4))
+        rows = self.project(torch.cat([self._cached_features(tile) for tile in pixels])).flatten(end_dim=1)
+        return Prepared(input_ids, self.splice(embeds, self.is_image(input_ids), rows), pixels, rows)
+
+    def arrange(self, messages: Messages) -> Messages:
+        return messages
+
+    def read_images(self, files: list[bytes]) -> list[Image.Image]:
+        return [self.to_rgb(self.upright(Image.open(io.BytesIO(file)))) for file in files]
+
+    def upright(self, image: Image.Image) -> Image.Image:
+        return ImageOps.exif_transpose(image)
+
+    def to_rgb(self, image: Image.Image, background: Any = "white") -> Image.Image:
+        return Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA")).convert("RGB")
+
+    def fit(self, image: Image.Image) -> Image.Image:
+        """What is done to a picture before the image processor gets it."""
+        return image
+
+    def edit_pixels(self, pixels: Tensor) -> Tensor:
+        return pixels
+
+    def render(self, messages: Messages, continuing: bool) -> str:
+        return self.processor.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=not continuing, continue_final_message=continuing
+        )
+
+    def adds_bos(self, text: str) -> bool:
+        return not text.startswith(self.tokenizer.bos_token)
+
+    def edit_tokens(self, token_ids: list[int]) -> list[int]:
+        return token_ids
+
+    def features(self, pixels: Tensor) -> Tensor:
+        if not self.is_llava:
+            return self.tower(pixel_values=pixels).last_hidden_state
+        return self.patches(
+            self.tower(pixels, output_hidden_states=True).hidden_states[self.config.vision_feature_layer]
+        )
+
+    def patches(self, states: Tensor) -> Tensor:
+        return states[:, 1:] if self.config.vision_feature_select_strategy == "default" else states
+
+    def project(self, features: Tensor) -> Tensor:
+        return self.projector(features)
+
+    def is_image(self, input_ids: Tensor) -> Tensor:
+        return input_ids == self.config.image_token_id
+
+    def splice(self, embeds: Tensor, places: Tensor, rows: Tensor) -> Tensor:
+        return embeds.masked_scatter(places[:, None], rows.to(embeds.dtype))
+
+    def _cached_features(self, tile: Tensor) -> Tensor:
+        key = hashlib.sha256(tile.numpy().tobytes()).digest()
+        if key not in self._features:
+            self._features[key] = self.features(tile[None].to(self.model.dtype))
+        return self._features[key]
+
+    # From the embeddings to the reply.
+
+    @torch.no_grad()
+    def generate(self, prepared: Prepared, max_tokens: int) -> Iterator[Step]:
+        prompt, reply = prepared.input_ids.tolist(), list[int]()
+        cache, embeds = self.new_cache(), prepared.inputs_embeds
+        while len(reply) < max_tokens and not self.ended(reply):
+            is_image = torch.cat([self.is_image(prepared.input_ids), torch.zeros(len(reply), dtype=torch.bool)])
+            mask, new = self.mask(is_image), len(embeds)
+            states = self.decoder(
+                inputs_embeds=embeds[None],
+                position_ids=self.positions(is_image, len(prompt))[None, -new:],
+                attention_mask=None if mask is None else mask[None, None, -new:],
+                cache=cache,
+                use_cache=True,
+            ).last_hidden_state
+            logits = self.logits(states[0, -1])
+            scores = self.scores(logits.clone(), prompt, reply)
+            reply.append(int(scores.argmax()))
+            yield Step(reply[-1], logits, self.logprobs(logits, scores))
+            embeds = self.decoder.embed_tokens(torch.tensor(reply[-1:]))
+
+    def new_cache(self) -> Any:
+        return transformers.DynamicCache(config=self.decoder.config)
+
+    def positions(self, is_image: Tensor, prompt_length: int) -> Tensor:
+        """For every token so far. `is_image` has an entry for each."""
+        return torch.arange(len(is_image))
+
+    def mask(self, is_image: Tensor) -> Tensor | None:
+        """[queries, keys], true where one may see the other. None is the usual causal mask."""
+        return None
+
+    def logits(self, state: Tensor) -> Tensor:
+        return self.head(state).float()
+
+    def scores(self, logits: Tensor, prompt: list[int], reply: list[int]) -> Tensor:
+        """What the token is chosen by."""
+        return logits
+
+    def logprobs(self, logits: Tensor, scores: Tensor) -> Tensor:
+        return logits.log_softmax(-1)
+
+    def ended(self, reply: list[int]) -> bool:
+        return bool(reply) and reply[-1] in self.end_tokens
+
+    def text(self, reply: list[int]) -> str:
+        return self.tokenizer.decode(reply, skip_special_tokens=True)
+
+
+def _parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """OpenAI's content, as chat templates take it. An image keeps its file's bytes."""
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return [
+        {"type": "image", "file": base64.b64decode(part["image_url"]["url"].partition(";base64,")[2])}
+        if part["type"] == "image_url"
+        else part
+        for part in content
+    ]
