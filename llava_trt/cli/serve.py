@@ -58,12 +58,12 @@ def run(
 
             with open_front(model, chosen, server, cluster, url_of(listener)) as front:
                 note(f"Loaded {name} on the {front.backend} back end.")
-                serve(front.app, listener, drain_timeout)
+                serve(front.app, listener, drain_timeout, server.client_timeout)
         else:
             with load(model, **chosen) as loaded:
                 app = create_warm_app(loaded, server)
                 note(f"Loaded {name} on the {loaded.backend} back end.")
-                serve(app, listener, drain_timeout)
+                serve(app, listener, drain_timeout, server.client_timeout)
     return Status.DONE
 
 

@@ -16,6 +16,7 @@ from llava_trt.server.schema import GenerationRequest
 from llava_trt.server.vocabulary import Logprob
 
 Json = dict[str, Any]
+EVENT_STREAM = "text/event-stream"
 # The second asks nginx not to hold the events back.
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _DONE = "data: [DONE]\n\n"
@@ -44,7 +45,7 @@ class Answer(ABC):
         if self._request.stream:
             # The status waits for the first token, so that an early failure gets its own.
             events = self._events(await anext(batches), batches)
-            return StreamingResponse(events, media_type="text/event-stream", headers=_STREAM_HEADERS)
+            return StreamingResponse(events, media_type=EVENT_STREAM, headers=_STREAM_HEADERS)
         deltas = sorted([delta async for batch in batches for delta in batch], key=lambda delta: delta.index)
         return JSONResponse({**self._head, **self._whole(deltas), "usage": self._usage()})
 

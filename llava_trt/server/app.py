@@ -12,20 +12,16 @@ from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 
 from llava_trt import __version__
 from llava_trt.engine.model import Model
-from llava_trt.errors import first_line
-from llava_trt.server.errors import ApiError, ErrorBody, to_api_error
+from llava_trt.server.errors import ErrorBody, to_api_error
 from llava_trt.server.gate import TICKET, Gate
+from llava_trt.server.limits import parse_body
 from llava_trt.server.options import ServeOptions
 from llava_trt.server.schema import ChatRequest, CompletionRequest
 from llava_trt.server.service import Service
-
-# Parsed, a value takes many times the bytes that it took in the body.
-MAX_JSON_VALUES = 500_000
 
 _PAGE = {"/": ("index.html", "html"), "/chat.js": ("chat.js", "javascript"), "/chat.css": ("chat.css", "css")}
 _PAGE_HEADERS = {
@@ -131,14 +127,7 @@ async def _error_response(_: Request, error: Exception) -> Response:
 
 class _JsonRequest(Request):
     async def json(self) -> Any:
-        """Unlike `json.loads`, refuses NaN, half a surrogate pair and deep nesting."""
-        body = await self.body()
-        if len(body) > MAX_JSON_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
-            raise ApiError(413, f"The request has over {MAX_JSON_VALUES} commas and brackets. Shorten it.")
-        try:
-            return from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
-        except ValueError as error:
-            raise ApiError(400, f"The body is not valid JSON in UTF-8: {first_line(error)}.") from None
+        return parse_body(await self.body())
 
 
 class _JsonRoute(APIRoute):

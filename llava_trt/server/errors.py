@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from llava_trt.errors import EngineError, UserError
+from llava_trt.server.schema import UNSUPPORTED
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +82,8 @@ def _invalid(problems: Sequence[Mapping[str, Any]], body: object) -> ApiError:
     param = _field_path(problem["loc"][1:], body, missing=problem["type"] == "missing")
     if problem["type"] == "extra_forbidden":
         return ApiError(400, f"{param} is not supported. Leave it out.", param, "unsupported_parameter")
+    if problem["type"] == UNSUPPORTED:
+        return ApiError(400, f"{param} {problem['msg']}. Leave it out.", param, "unsupported_parameter")
     reason = problem["msg"].removeprefix("Value error, ")
     return ApiError(400, f"Invalid {param or 'request'}: {reason}.", param or None)
 

@@ -5,12 +5,14 @@ import hashlib
 import hmac
 import logging
 import time
+from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llava_trt.options import MIB
+from llava_trt.server.answers import EVENT_STREAM, failed_ending
 from llava_trt.server.errors import ApiError, to_api_error
 from llava_trt.server.metrics import Metrics
 from llava_trt.server.options import ServeOptions
@@ -115,13 +117,17 @@ class _Reply:
     def __init__(self, send: Send, ticket: Ticket, timeout: float) -> None:
         self.status = 0
         self.complete = False
+        self._streaming = False
         self._send = send
         self._ticket = ticket
         self._timeout = timeout
 
     async def send(self, message: Message) -> None:
+        if self.complete:  # `fail` has ended it, and the cancelled route had one more piece.
+            return
         if message["type"] == "http.response.start":
             self.status = message["status"]
+            self._streaming = Headers(scope=message).get("content-type", "").startswith(EVENT_STREAM)
         elif not message.get("more_body"):
             # Before the last byte, so that the client's next request finds the slot free.
             self._ticket.release()
@@ -133,5 +139,8 @@ class _Reply:
             raise ClientDisconnect from None
 
     async def fail(self, error: ApiError, scope: Scope, receive: Receive) -> None:
-        if not self.status:
-            await error.response()(scope, receive, self.send)
+        with suppress(ClientDisconnect):
+            if not self.status:
+                await error.response()(scope, receive, self.send)
+            elif self._streaming:
+                await self.send({"type": "http.response.body", "body": failed_ending(error).encode()})

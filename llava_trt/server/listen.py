@@ -1,15 +1,19 @@
 """An app on a port, until a signal drains it."""
 
 import errno
+import gc
 import logging
 import signal
 import socket
+from functools import partial
 from ipaddress import ip_address
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from llava_trt.errors import UserError
+from llava_trt.server.protocol import TimedProtocol
 
 logger = logging.getLogger(__name__)
 
@@ -47,10 +51,12 @@ def warn_if_exposed(address: str, api_key: str | None) -> None:
         logger.warning("Anyone who can reach %s can use this server. Set LLAVA_TRT_API_KEY or --api-key.", address)
 
 
-def http_server(app: ASGIApp, drain_seconds: int) -> uvicorn.Server:
+def http_server(app: ASGIApp, drain_seconds: int, client_timeout: float = 60) -> uvicorn.Server:
+    protocol: Any = partial(TimedProtocol, client_timeout)
     # uvicorn's access log would show query strings, which are the client's text.
     config = uvicorn.Config(
         app,
+        http=protocol,
         ws="none",
         log_config=None,
         access_log=False,
@@ -61,13 +67,17 @@ def http_server(app: ASGIApp, drain_seconds: int) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def serve(app: ASGIApp, listener: socket.socket, drain_seconds: int) -> None:
-    server = http_server(app, drain_seconds)
+def serve(app: ASGIApp, listener: socket.socket, drain_seconds: int, client_timeout: float = 60) -> None:
+    server = http_server(app, drain_seconds, client_timeout)
     # uvicorn raises the signal again after draining, which by default would kill the process before it cleans up.
     before = signal.signal(signal.SIGTERM, server.handle_exit)
+    # A full collection of what the libraries have loaded would stall every client for up to a second.
+    gc.collect()
+    gc.freeze()
     try:
         listener.listen()
         logger.info("Serving on %s", url_of(listener))
         server.run([listener])
     finally:
+        gc.unfreeze()
         signal.signal(signal.SIGTERM, before)

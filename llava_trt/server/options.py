@@ -27,4 +27,4 @@ class ServeOptions(Frozen):
     image_timeout: Seconds = 10
     """Seconds allowed for fetching one remote image."""
     client_timeout: Seconds = 60
-    """Seconds that a client may take to send its request, or may leave a reply unread."""
+    """Seconds that a client may take to send its headers, and again its body, or may leave a reply unread."""

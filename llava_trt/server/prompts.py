@@ -22,6 +22,7 @@ from llava_trt.prompt.messages import parse_data_url
 from llava_trt.prompt.placeholders import image_spans
 from llava_trt.server.errors import ApiError
 from llava_trt.server.grammar import grammar_for
+from llava_trt.server.limits import logprob_tokens
 from llava_trt.server.metrics import Metrics
 from llava_trt.server.schema import ChatRequest, CompletionRequest, ImagePart, TextPart
 from llava_trt.server.vocabulary import Vocabulary
@@ -54,7 +55,7 @@ class PromptBuilder:
         return [
             dataclasses.replace(
                 request,
-                sampling=_for_choice(sampling, choice),
+                sampling=_for_choice(self._cut_to(request, logprob_tokens(body)), choice),
                 raw_logits=body.top_count is not None,
                 constraint=grammar and grammar.copy(),
                 logit_positions=() if body.prompt_logprobs is None else self._scored_positions(request),
@@ -77,6 +78,12 @@ class PromptBuilder:
         request = injected_request(tensors or {}, prepared[0] if prepared else None, sampling)
         request.check(language.limits, language.capabilities)
         return dataclasses.replace(request, embeds=self._pipeline.hand_over(request.embeds))
+
+    def _cut_to(self, request: LanguageRequest, most: int | None) -> Sampling:
+        """A request that gave no max_tokens ends where its log probabilities would pass the limit."""
+        if most is None or request.token_budget(self._pipeline.language.limits.max_seq_len) <= most:
+            return request.sampling
+        return request.sampling.override(max_new_tokens=most)
 
     def _prepare(self, pipeline: Pipeline, source: Conversation | str | list[int]) -> tuple[Prompt, Array]:
         if isinstance(source, list):

@@ -2,20 +2,52 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, NonNegativeInt, PositiveInt, Tag, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    Tag,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
 
 from llava_trt.language.sampling import Sampling
 
 MAX_TOP_LOGPROBS = 20
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
+UNSUPPORTED = "unsupported"
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Choices = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1, max_length=1024)]
-TokenIds = Annotated[list[Annotated[int, Field(ge=0, strict=True)]], Field(min_length=1)]
+TokenIds = Annotated[list[Annotated[int, Field(ge=0, strict=True)]], Field(min_length=1, fail_fast=True)]
 Nothing = Annotated[list[Any], Field(max_length=0)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
+
+
+def _otherwise(reason: str) -> WrapValidator:
+    """For a field that takes only the values that ask for nothing. Any other is valid in OpenAI's or vLLM's API."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise PydanticCustomError(UNSUPPORTED, "{reason}", {"reason": reason}) from None
+
+    return WrapValidator(validate)
+
+
+_NO_TOOLS = "is for tool calling, which this server does not support"
+NoTools = _otherwise(_NO_TOOLS)
+DefaultOnly = _otherwise("is not supported, except at its default")
 
 
 class Strict(BaseModel):
@@ -60,18 +92,25 @@ Part = Annotated[
 
 class ChatMessage(Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Part]
+    content: str | Annotated[list[Part], Field(fail_fast=True)]
     name: str | None = None
     """Not shown to the model."""
     # Clients send a reply back as they got it.
-    tool_calls: Nothing = []
-    annotations: Nothing = []
+    tool_calls: Annotated[Nothing, NoTools] = []
+    annotations: Annotated[Nothing, DefaultOnly] = []
 
     @model_validator(mode="before")
     @classmethod
     def _an_empty_reply_may_be_null(cls, fields: Any) -> Any:
         if isinstance(fields, dict) and fields.get("role") == "assistant" and fields.get("content") is None:
             return {**fields, "content": ""}
+        return fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_no_tool_result(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("role") in ("tool", "function"):
+            raise PydanticCustomError(UNSUPPORTED, "{reason}", {"reason": _NO_TOOLS})
         return fields
 
     @property
@@ -107,7 +146,7 @@ class StreamOptions(Strict):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     """With include_usage, every chunk has the usage so far."""
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: Annotated[Literal[False], DefaultOnly] = False
 
 
 class GenerationRequest(Strict):
@@ -144,15 +183,15 @@ class GenerationRequest(Strict):
     """Add this many of the likeliest tokens at each text token of the prompt. For one reply, and not with stream."""
     # Accepted only with values that cannot change the reply.
     user: str | None = None
-    echo: Literal[False] = False
-    best_of: Literal[1] = 1
-    use_beam_search: Literal[False] = False
-    length_penalty: Annotated[float, Field(ge=1, le=1)] = 1
-    stop_token_ids: Nothing = []
-    include_stop_str_in_output: Literal[False] = False
-    skip_special_tokens: Literal[True] = True
+    echo: Annotated[Literal[False], DefaultOnly] = False
+    best_of: Annotated[Literal[1], DefaultOnly] = 1
+    use_beam_search: Annotated[Literal[False], DefaultOnly] = False
+    length_penalty: Annotated[float, Field(ge=1, le=1), DefaultOnly] = 1
+    stop_token_ids: Annotated[Nothing, DefaultOnly] = []
+    include_stop_str_in_output: Annotated[Literal[False], DefaultOnly] = False
+    skip_special_tokens: Annotated[Literal[True], DefaultOnly] = True
     spaces_between_special_tokens: bool = True
-    priority: Literal[0] = 0
+    priority: Annotated[Literal[0], DefaultOnly] = 0
 
     @property
     def images(self) -> list[ImageUrl]:
@@ -223,7 +262,7 @@ class ChatRequest(GenerationRequest):
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}]}
     )
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: PositiveInt | None = None
     """Takes precedence over max_tokens."""
     logprobs: bool = False
@@ -235,16 +274,16 @@ class ChatRequest(GenerationRequest):
     prompt_token_ids: TokenIds | None = None
     """Run these in place of the messages' text. They hold the model's image_token_id for each row of the images."""
     # Accepted only with values that cannot change the reply.
-    tools: Nothing = []
-    tool_choice: Literal["none", "auto"] = "none"
+    tools: Annotated[Nothing, NoTools] = []
+    tool_choice: Annotated[Literal["none", "auto"], NoTools] = "none"
     parallel_tool_calls: bool = False
-    modalities: list[Literal["text"]] = ["text"]
-    store: Literal[False] = False
+    modalities: Annotated[list[Literal["text"]], DefaultOnly] = ["text"]
+    store: Annotated[Literal[False], DefaultOnly] = False
     metadata: dict[str, str] = {}
     service_tier: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
-    chat_template_kwargs: Annotated[dict[str, Any], Field(max_length=0)] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], Field(max_length=0), DefaultOnly] = {}
 
     @property
     def continues_text(self) -> bool:
@@ -253,6 +292,11 @@ class ChatRequest(GenerationRequest):
     @property
     def images(self) -> list[ImageUrl]:
         return [part.image_url for message in self.messages for part in message.parts if isinstance(part, ImagePart)]
+
+    @property
+    def longest_text(self) -> int:
+        """The characters in the longest prompt."""
+        return sum(len(part.text) for message in self.messages for part in message.parts if isinstance(part, TextPart))
 
     @property
     def token_limit(self) -> int | None:
@@ -276,14 +320,20 @@ class ChatRequest(GenerationRequest):
 class CompletionRequest(GenerationRequest):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 32}]})
 
-    prompt: str | TokenIds | Annotated[list[str] | list[TokenIds], Field(min_length=1)] | None = None
+    prompt: (
+        str | TokenIds | Annotated[Texts | Annotated[list[TokenIds], Field(fail_fast=True)], Field(min_length=1)] | None
+    ) = None
     """Text or token ids, or a list of either. No chat template is applied."""
     logprobs: TopCount | None = None
-    suffix: Literal[""] = ""
+    suffix: Annotated[Literal[""], DefaultOnly] = ""
 
     @property
     def reply_count(self) -> int:
         return self.n * len(self.prompts)
+
+    @property
+    def longest_text(self) -> int:
+        return max((len(prompt) for prompt in self.prompts if isinstance(prompt, str)), default=0)
 
     @property
     def token_limit(self) -> int:

@@ -18,6 +18,7 @@ from llava_trt.server.addresses import HostRules
 from llava_trt.server.answers import ChatAnswer, CompletionAnswer
 from llava_trt.server.errors import ApiError
 from llava_trt.server.generation import Generation
+from llava_trt.server.limits import check_sizes
 from llava_trt.server.metrics import Metrics
 from llava_trt.server.options import ServeOptions
 from llava_trt.server.prompts import PromptBuilder, image_name
@@ -83,6 +84,7 @@ class Service:
         images = body.images
         self._check_images(images)
         ticket.hold(body.reply_count)
+        check_sizes(body, self._model.pipeline.language.limits)
 
         fetched = await self._fetch(images)
         threads = self._image_threads if images else self._text_threads

@@ -16,7 +16,7 @@ from llava_trt.numerics.metrics import log_softmax
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Logprob:
     token_id: int
     token: bytes

@@ -44,11 +44,14 @@ class Server(httpx2.Client):
     def slots_in_use(self):
         return self.metric("replies_running") + self.metric("replies_waiting")
 
+    def connect(self):
+        return socket.create_connection((self.base_url.host, self.base_url.port), timeout=60)
+
     def send_raw(self, body, missing_bytes=0):
         """An open socket on which a chat request has been sent."""
         content = json.dumps(body).encode()
         head = f"POST {CHAT} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
-        connection = socket.create_connection((self.base_url.host, self.base_url.port), timeout=60)
+        connection = self.connect()
         connection.sendall(f"{head}Content-Length: {len(content) + missing_bytes}\r\n\r\n".encode() + content)
         return connection
 
@@ -56,7 +59,8 @@ class Server(httpx2.Client):
 @contextmanager
 def serving(model, **options):
     """The app under uvicorn, in a thread of this process."""
-    server = http_server(create_app(model, ServeOptions(**options)), drain_seconds=1)
+    chosen = ServeOptions(**options)
+    server = http_server(create_app(model, chosen), 1, chosen.client_timeout)
     with bind("127.0.0.1", 0) as listener:
         listener.listen()
         url = url_of(listener)
@@ -85,6 +89,10 @@ def serve_command(model, log, *flags, env=None):
     finally:
         process.kill()
         process.wait()
+
+
+def until_closed(connection):
+    return b"".join(iter(lambda: connection.recv(2**16), b""))
 
 
 def wait_until(condition, seconds=30):

@@ -4,6 +4,7 @@ import gc
 import json
 import shutil
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 
 import onnxruntime
 import openai
+import psutil
 import pytest
 
 import llava_trt
@@ -20,7 +22,18 @@ from llava_trt.server.listen import bind, warn_if_exposed
 from llava_trt.server.options import ServeOptions
 from llava_trt.server.schema import ChatRequest
 from llava_trt.server.warm_up import create_warm_app
-from tests.server.support import CHAT, error_of, image, question, serve_command, serving, text_of, user, wait_until
+from tests.server.support import (
+    CHAT,
+    error_of,
+    image,
+    question,
+    serve_command,
+    serving,
+    text_of,
+    until_closed,
+    user,
+    wait_until,
+)
 
 LONG = {"max_tokens": 400, "ignore_eos": True}
 
@@ -55,12 +68,15 @@ def test_a_disconnect_cancels_the_replies_and_frees_their_slots(valve, stream):
         assert server.metric("generated_tokens_total") < 100
 
 
-def test_a_client_that_stops_reading_loses_its_slots(model):
+def test_a_client_that_stops_reading_loses_its_slots_and_its_connection(model):
     # Long pieces, so that the reply outgrows the sockets' buffers.
     wordy = model.replace(detokenize=lambda: SimpleNamespace(push=lambda _: "x" * 100_000, flush=lambda: ""))
-    with serving(wordy, client_timeout=0.3) as server, server.send_raw(question(stream=True, **LONG)):
+    with serving(wordy, client_timeout=0.3) as server, server.send_raw(question(stream=True, **LONG)) as connection:
         wait_until(lambda: server.metric("requests_total", status="499") == 1)
         wait_until(lambda: server.slots_in_use() == model.pipeline.language.open_requests == 0)
+        if sys.platform == "linux":
+            client = connection.getsockname()
+            wait_until(lambda: all(end.raddr != client for end in psutil.Process().net_connections()))
 
 
 def requests_in_memory(sender):
@@ -216,15 +232,20 @@ def test_the_hf_back_end_serves_the_same_replies(models, server):
         assert reference.get("/v1/models").json()["data"][0]["self_check"] is None
 
 
-def test_a_request_that_outlasts_the_drain_gets_a_503(valve):
+def test_requests_that_outlast_the_drain_get_an_error(valve):
     with ThreadPoolExecutor() as clients:
         with serving(valve.model) as server:
-            connection = server.send_raw(question(**LONG))
-            wait_until(lambda: server.metric("replies_running") == 1)
-            answer = clients.submit(connection.recv, 100)
-            answer.add_done_callback(lambda _: valve.open.set())
-        connection.close()
-    assert answer.result().startswith(b"HTTP/1.1 503")
+            connections = [server.send_raw(question(stream=stream, **LONG)) for stream in (False, True)]
+            wait_until(lambda: server.metric("generated_tokens_total") == 4)
+            answers = clients.submit(list, map(until_closed, connections))
+            answers.add_done_callback(lambda _: valve.open.set())
+        for connection in connections:
+            connection.close()
+    whole, stream = answers.result()
+    assert whole.startswith(b"HTTP/1.1 503")
+    assert stream.startswith(b"HTTP/1.1 200")
+    assert stream.endswith(b"data: [DONE]\n\n\r\n0\r\n\r\n")
+    assert "shutting down" in json.loads(stream.split(b"data: ")[-2])["error"]["message"]
 
 
 def test_sigterm_drains_and_the_key_comes_from_the_environment(model, tmp_path):

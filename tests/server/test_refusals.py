@@ -31,11 +31,11 @@ def chain(length):
     ("fields", "param", "words"),
     [
         ({"temprature": 1}, "temprature", "not supported"),
-        ({"tools": [{"type": "function"}]}, "tools", "at most 0"),
-        ({"tool_choice": "required"}, "tool_choice", "none"),
+        ({"tools": [{"type": "function"}]}, "tools", "tool calling, which this server does not support"),
+        ({"tool_choice": "required"}, "tool_choice", "tool calling"),
         ({"temperature": -1}, "temperature", "greater than"),
-        ({"skip_special_tokens": False}, "skip_special_tokens", "True"),
-        ({"stop_token_ids": [5]}, "stop_token_ids", "at most 0"),
+        ({"skip_special_tokens": False}, "skip_special_tokens", "not supported, except at its default"),
+        ({"stop_token_ids": [5]}, "stop_token_ids", "not supported"),
         ({"max_tokens": 0}, "max_tokens", "greater than"),
         ({"stop": ["a", ""]}, "stop[1]", "at least 1"),
         ({"n": 100}, "n", "--max-queue"),
@@ -45,7 +45,9 @@ def chain(length):
         ({"continue_final_message": True}, None, "the assistant's"),
         ({"add_generation_prompt": False}, None, "exactly one"),
         ({"messages": []}, "messages", "at least 1"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role", "'user'"),
+        ({"messages": [{"role": "robot", "content": "x"}]}, "messages[0].role", "'user'"),
+        ({"messages": [{"role": "tool", "content": "x", "tool_call_id": "1"}]}, "messages[0]", "tool calling"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls", "tool calling"),
         ({"messages": [{"role": "user"}]}, "messages[0].content", "required"),
         ({"messages": [user({"type": "input_audio"})]}, "messages[0].content[0]", "text or image_url"),
         ({"messages": [user("x", image(7, detail="x"))]}, "messages[0].content[1].image_url.detail", "'auto'"),
@@ -54,7 +56,7 @@ def chain(length):
         ({"messages": [user(image(), image("data:image/png;base64,!"))]}, None, "Cannot read image 2"),
         ({"messages": [user(*[image()] * 9)]}, "messages", "--max-images"),
         ({"messages": [user("cat " * 600)]}, None, "tokens"),
-        ({"messages": [user("x" * 20_000_000)]}, None, "tokens"),
+        ({"messages": [user("x" * 20_000_000)]}, None, "20000000 characters"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "go together"),
         (schema({"type": "nonsense"}), None, "Cannot enforce"),
         (schema({"type": "array", "uniqueItems": True}), None, "uniqueItems"),
@@ -197,11 +199,6 @@ def test_size_limits_apply_before_the_body_is_read(model):
         huge = b"P6 20000 20000 255 "
         assert "--max-image-megapixels" in error_of(server.chat(image(huge)))["message"]
         assert server.slots_in_use() == 0
-
-
-def test_a_client_that_stalls_loses_its_slot(model):
-    with serving(model, client_timeout=0.1) as server, server.send_raw(question(), missing_bytes=1) as connection:
-        assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
 
 def encoded(array):
