@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # The tiny models are the te
 
 from eval.fault_bench import Bench, Subject
 from eval.planted import FAULTS, Fault
-from llava_trt.diagnosis.measurements import STAGES
+from llava_trt.diagnosis.stages import STAGES
 
 TARGET = 0.95
 RECIPES = ("llava", "llava-siglip-qwen2", "llava-mistral", "idefics3", "text")

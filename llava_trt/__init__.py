@@ -15,6 +15,7 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "Model": "engine.model",
     "Reply": "language.reply",
+    "Subject": "diagnosis.subjects.protocol",
     "UserError": "errors",
     "build": "engine.build",
     "convert": "checkpoint.convert",

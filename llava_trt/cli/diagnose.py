@@ -13,7 +13,7 @@ from llava_trt.cli.flags import JsonFlag, LoadFlags
 from llava_trt.cli.output import Status, say, say_json
 from llava_trt.client.options import ServerOptions
 from llava_trt.cluster.options import ClusterOptions
-from llava_trt.diagnosis.settings import REPORT_FILE, DiagnoseOptions
+from llava_trt.diagnosis.asking.settings import REPORT_FILE, DiagnoseOptions
 from llava_trt.errors import UserError
 from llava_trt.options import LoadOptions
 

@@ -8,11 +8,11 @@ from llava_trt.cluster.connection import AUTO, connect
 from llava_trt.cluster.jobs import sharing_images, whole_questions
 from llava_trt.cluster.options import ClusterOptions
 from llava_trt.cluster.workers import open_workers
-from llava_trt.diagnosis.candidate import Candidate
-from llava_trt.diagnosis.cases import Case
-from llava_trt.diagnosis.reference import Reference
-from llava_trt.diagnosis.sides import Side
-from llava_trt.diagnosis.survey import Answer, survey
+from llava_trt.diagnosis.asking.cases import Case
+from llava_trt.diagnosis.recording.sides import Side
+from llava_trt.diagnosis.recording.survey import Answer, survey
+from llava_trt.diagnosis.reference.checkpoint import Reference
+from llava_trt.diagnosis.subjects.pipeline import PipelineSubject
 from llava_trt.engine.model import Model
 from llava_trt.errors import UserError
 from llava_trt.multiple_choice.questions import Question
@@ -36,8 +36,8 @@ class ClusterSurvey:
                     if answer.error is None:
                         side.remember("survey", (case, budget), answer.model_dump())
 
-    def surveyed(self, engine: Candidate, cases: Sequence[Case]) -> Candidate:
-        return replace(engine, answers=dict(self._ask(engine.side, engine.name, cases, "Asking the engine")))
+    def survey(self, engine: PipelineSubject, cases: Sequence[Case]) -> dict[Case, Answer]:
+        return dict(self._ask(engine.side, engine.name, cases, "Asking the engine"))
 
     def _ask(
         self, side: Side, name: str, cases: Sequence[Case], label: str

@@ -1,37 +1,21 @@
 """Everything that a diagnosis measures. It is saved as it is, and judged afterwards without any model."""
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from llava_trt.diagnosis.stages import Span, Stage
 from llava_trt.multiple_choice.questions import Index
 from llava_trt.numerics.floor import Judgement, NoiseFloor
 
-FORMAT_VERSION = 1
+# Version 2 only adds fields, each with a default under which version 1 keeps its meaning.
+FORMAT_VERSION = 2
 
-Stage = Literal[
-    "image",
-    "preprocess",
-    "prompt",
-    "vision",
-    "projector",
-    "splice",
-    "language",
-    "prefill",
-    "decode",
-    "batching",
-    "sampling",
-    "detokenize",
-    "scoring",
-]
-STAGES: tuple[Stage, ...] = get_args(Stage)
-# A cache cannot pass from one side to the other, so these three are swapped as one.
-LANGUAGE_STAGES: tuple[Stage, ...] = ("language", "prefill", "decode")
-IMAGE_STAGES: tuple[Stage, ...] = ("image", "preprocess", "vision", "projector")
 SideName = Literal["reference", "engine"]
 # The names of the checks that other code looks for.
 REFERENCE_CONTROL = "reference against itself"
-TOWER_FEATURES = "tower features"
+PLAIN_CONTROL = "reference against plain generate"
+SUBJECT_CONTROL = "engine against itself"
 GENERATION_SETTINGS = "generation settings"
 
 
@@ -41,7 +25,9 @@ class Saved(BaseModel):
 
 class Check(Saved):
     stage: Stage | None
-    """None for a control, which tests the comparison itself."""
+    """For a span, its likeliest. None for a control, or a comparison from end to end."""
+    span: Span = ()
+    """The stages that this check cannot tell apart, if there are several."""
     name: str
     error: float
     """A distance or, for an exact comparison, a count."""
@@ -54,6 +40,14 @@ class Check(Saved):
     """False for what explains a fault that other checks have found, and is no fault by itself."""
     fix: str | None = None
     figures: dict[str, float] = Field(default_factory=dict)
+
+    @property
+    def stages(self) -> Span:
+        return self.span or ((self.stage,) if self.stage else ())
+
+    @property
+    def unsettled(self) -> bool:
+        return self.decisive and self.judgement != "noise"
 
     @property
     def judgement(self) -> Judgement:
@@ -96,7 +90,20 @@ class Flip(Saved):
     reference: Said
     engine: Said
     margin: float | None
-    """The reference's lead where the tokens part. None if they do not, or the engine failed."""
+    """The reference's lead where the tokens part. None if they do not, or a side gave no reply."""
+    lead: float | None = None
+    """The engine's own lead there, or the least that it can be. None if the engine shows no odds."""
+    unlisted: bool = False
+    """The engine's token is not among the reference's likeliest, so the margin is only the least that it can be."""
+
+
+class Swap(Saved):
+    """What a swap was tried on, and what it broke. What it restored is in `Measurements.restored`."""
+
+    flips: int
+    agreeing: int
+    broken: list[Index]
+    caveat: str = ""
 
 
 class Measurements(Saved):
@@ -107,6 +114,8 @@ class Measurements(Saved):
     environment: dict[str, dict[str, str]] = Field(default_factory=dict)
     floor: str = ""
     rows: int = 0
+    answered: bool = True
+    """False for a subject that shows no replies, so that no answer could be compared."""
     logit_noise: float = 0.0
     flips: list[Flip] = Field(default_factory=list)
     floor_flips: tuple[int, int] | None = None
@@ -120,8 +129,18 @@ class Measurements(Saved):
     injection: list[Pairing] = Field(default_factory=list)
     restored: dict[str, list[Index]] = Field(default_factory=dict)
     """By swapped stage, and under "all" for every cause at once."""
+    swaps: dict[str, Swap] = Field(default_factory=dict)
+    """Under the same keys."""
+    reproduced: dict[str, list[Index]] = Field(default_factory=dict)
+    """By stage: flips that no swap restored, and that transformers makes too when given that stage's output."""
+    advice: dict[Stage, str] = Field(default_factory=dict)
+    """In the subject's own terms."""
+    notes: list[str] = Field(default_factory=list)
+    """How the comparison was adapted to the subject."""
     absent: list[Stage] = Field(default_factory=list)
     """The stages that this model does not have, and scoring if the input has no options."""
+    unvouched: list[Stage] = Field(default_factory=list)
+    """Stages of which a part could not be judged, so that their other checks are no pass."""
     not_checked: list[str] = Field(default_factory=list)
     unmeasured: list[str] = Field(default_factory=list)
     """The gaps in `not_checked` that rule out a pass."""
@@ -134,3 +153,7 @@ class Measurements(Saved):
         if what not in self.not_checked:
             self.not_checked.append(what)
             self.unmeasured += [what] * essential
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)

@@ -3,51 +3,40 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from llava_trt.diagnosis.measurements import (
-    LANGUAGE_STAGES,
-    REFERENCE_CONTROL,
-    STAGES,
-    Check,
-    Flip,
-    Measurements,
-    Stage,
-)
-from llava_trt.numerics.floor import is_near_tie
+from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Check, Flip, Measurements
+from llava_trt.diagnosis.stages import LANGUAGE_STAGES, STAGES, TABLE, Span, Stage, in_order
+from llava_trt.diagnosis.wording import listed
+from llava_trt.multiple_choice.questions import Index
+from llava_trt.numerics.floor import NOISE_MULTIPLE, is_near_tie
 
 Verdict = Literal["match", "noise", "drift", "inconclusive"]
 Status = Literal["agrees", "drifts", "unclear", "not checked", "absent"]
-
-FIXES: dict[Stage, str] = {
-    "image": "Decode as a viewer does: apply the EXIF rotation, lay transparency on white, and convert to RGB.",
-    "preprocess": "Compare the resize filter, padding, crop, tiling and normalisation with preprocessor_config.json.",
-    "prompt": "Render the checkpoint's own chat template, and add special tokens once.",
-    "vision": "Build the tower with --vision-dtype float32 and no --vision-weights, and check its feature layer.",
-    "projector": "Check the projector's weights and activation, and the order in which patches are joined.",
-    "splice": "Check that image rows replace exactly the placeholders, and that --embeds-dtype holds them.",
-    "language": "Rebuild with --dtype float32 and no --weights. If it still drifts, look at the first layer named.",
-    "prefill": "Look at the context phase: its attention kernel, its chunks, and which row gives the last logits.",
-    "decode": "Look at the KV cache: its dtype, the position of each new token, and the generation kernel.",
-    "batching": "Run with --max-batch-size 1, --prefix-cache-mib 0 and --feature-cache-mib 0, then add each back.",
-    "sampling": "Pass every generation setting to the runtime, which may have defaults of its own.",
-    "detokenize": "Decode the reply as a whole, and hold back a character until its last token has come.",
-    "scoring": "Score both sides' replies with `llava-trt score`.",
-}
+_PATHS = LANGUAGE_STAGES[1:]
 
 
 @dataclass(frozen=True)
 class Cause:
     stage: Stage
+    stages: Span
+    """Every stage that the evidence cannot tell from it, itself included."""
     checks: list[Check]
     """The decisive ones first."""
-    restores: int | None
+    restored: list[Index] | None
+    reproduced: list[Index]
+    fix: str
 
     @property
     def evidence(self) -> str:
         return " ".join(dict.fromkeys(check.evidence for check in self.checks))
 
     @property
-    def fix(self) -> str:
-        return next((check.fix for check in self.checks if check.fix), FIXES[self.stage])
+    def restores(self) -> int | None:
+        return None if self.restored is None else len(self.restored)
+
+    @property
+    def cost(self) -> float:
+        """For ordering. A cost that is unknown comes after any that is known, and before none."""
+        return len(self.restored or ()) + len(self.reproduced) or (0.5 if self.restored is None else 0)
 
 
 @dataclass(frozen=True)
@@ -56,47 +45,69 @@ class Judged:
     stages: dict[Stage, Status]
     causes: list[Cause]
     near_ties: list[Flip]
+    explained: list[Flip]
+    """Those that a cause restores or reproduces. Some may be near-ties too."""
+    unexplained: list[Flip]
     doubts: list[str]
     """Why it is inconclusive or, beside the causes, what else is unsettled."""
 
 
 def judge(found: Measurements) -> Judged:
+    unsettled = [check for check in found.checks if check.unsettled]
+    untrusted = [check for check in unsettled if check.name in (REFERENCE_CONTROL, PLAIN_CONTROL)]
     stages = _statuses(found)
-    near_ties = [
-        flip for flip in found.flips if flip.margin is not None and is_near_tie(flip.margin, found.logit_noise)
-    ]
-    unsettled = [check for check in found.checks if check.decisive and check.judgement != "noise"]
-    if unsteady := [check.evidence for check in unsettled if check.name == REFERENCE_CONTROL]:
-        return Judged("inconclusive", stages, [], near_ties, unsteady)
-    if causes := _causes(found, stages):
-        return Judged("drift", stages, causes, near_ties, _other_doubts(unsettled, causes))
-    doubts = [check.evidence for check in unsettled] + [f"Not measured: {gap}." for gap in found.unmeasured]
-    if confident := len(found.flips) - len(near_ties):
-        doubts.append(f"No stage was found at fault, yet {confident:,} of the flips cannot be put down to a near-tie.")
-    return Judged("inconclusive" if doubts else "noise" if found.flips else "match", stages, [], near_ties, doubts)
+    causes = [] if untrusted else _causes(found, stages)
+    open_checks = untrusted or [check for check in unsettled if not _accounted_for(check, causes)]
+    doubted = STAGES if untrusted else [stage for check in open_checks for stage in check.stages]
+    settled = ("agrees", "drifts") if untrusted else ("agrees",)
+    stages |= {stage: "unclear" for stage in doubted if stages[stage] in settled}
+
+    near_ties = [flip for flip in found.flips if _is_near_tie(flip, found.logit_noise)]
+    traced = {index for cause in causes for index in [*(cause.restored or ()), *cause.reproduced]}
+    traced |= set(found.restored.get("all", ()) if causes else ())
+    explained = [flip for flip in found.flips if flip.index in traced]
+    accounted = traced | {flip.index for flip in near_ties}
+    unexplained = [flip for flip in found.flips if flip.index not in accounted]
+
+    doubts = list(map(_doubt, open_checks)) + [f"Not measured: {gap}." for gap in found.unmeasured]
+    verdict: Verdict = "noise" if found.flips else "match"
+    verdict = "drift" if causes else "inconclusive" if doubts or unexplained else verdict
+    return Judged(verdict, stages, causes, near_ties, explained, unexplained, doubts)
 
 
-def _other_doubts(unsettled: list[Check], causes: list[Cause]) -> list[str]:
-    """Faults come in pairs, and an engine that differs from itself makes every count unsure."""
-    cited = [check for cause in causes for check in cause.checks]
-    return [
-        f"Unclear, in {check.stage}: {check.evidence}" if check.stage else check.evidence
-        for check in unsettled
-        if check not in cited and (check.stage or check.name.endswith("against itself"))
-    ]
+def _is_near_tie(flip: Flip, logit_noise: float) -> bool:
+    """Both sides must have been nearly undecided: noise cannot make an engine sure of another answer."""
+    if flip.margin is None or flip.unlisted:
+        return False
+    return is_near_tie(flip.margin, logit_noise) and is_near_tie(flip.lead or 0, NOISE_MULTIPLE * logit_noise)
+
+
+def _accounted_for(check: Check, causes: list[Cause]) -> bool:
+    """A comparison from end to end is bound to fail once a stage within it has."""
+    if check.stage is None:
+        return any(set(cause.stages) & set(check.span) for cause in causes)
+    return any(check in cause.checks for cause in causes)
+
+
+def _doubt(check: Check) -> str:
+    return f"Unclear, in {listed(check.stages, joiner='or')}: {check.evidence}" if check.stage else check.evidence
 
 
 def _statuses(found: Measurements) -> dict[Stage, Status]:
+    """A fault in a span leaves each of its stages unclear."""
+
     def status(stage: Stage) -> Status:
-        judgements = {check.judgement for check in found.checks if check.stage == stage and check.decisive}
-        if "fault" in judgements:
+        checks = [check for check in found.checks if check.stage and check.decisive and stage in check.stages]
+        if any(check.judgement == "fault" and len(check.stages) == 1 for check in checks):
             return "drifts"
-        if judgements:
-            return "unclear" if "unclear" in judgements else "agrees"
-        return "absent" if stage in found.absent else "not checked"
+        if stage in found.absent:
+            return "absent"
+        if any(check.unsettled for check in checks):
+            return "unclear"
+        return "agrees" if checks and stage not in found.unvouched else "not checked"
 
     stages = {stage: status(stage) for stage in STAGES}
-    paths = {stages["prefill"], stages["decode"]}
+    paths = {stages[path] for path in _PATHS}
     if "drifts" in paths and "agrees" not in paths:
         stages["language"] = "drifts"
     elif stages["language"] == "agrees" and paths != {"agrees"} and "drifts" not in paths:
@@ -109,12 +120,25 @@ def _causes(found: Measurements, stages: dict[Stage, Status]) -> list[Cause]:
     """`prefill` or `decode` is named only when the other agrees. Otherwise both are evidence for `language`."""
     named = [stage for stage, status in stages.items() if status == "drifts"]
     if "language" in named:
-        named = [stage for stage in named if stage not in LANGUAGE_STAGES[1:]]
+        named = [stage for stage in named if stage not in _PATHS]
     causes = []
     for stage in named:
         group = LANGUAGE_STAGES if stage in LANGUAGE_STAGES else (stage,)
-        checks = [check for check in found.checks if check.stage in group and check.judgement != "noise"]
-        checks.sort(key=lambda check: (not check.decisive, check.judgement != "fault"))
-        restored = found.restored.get(stage)
-        causes.append(Cause(stage, checks, None if restored is None else len(restored)))
-    return causes
+        checks = [check for check in found.checks if check.stage in group and len(check.stages) == 1]
+        one_path_unseen = stage == "language" and "not checked" in [stages[path] for path in _PATHS]
+        twins = [path for path in _PATHS if one_path_unseen and stages[path] == "drifts"]
+        causes.append(_cause(found, stage, in_order([stage, *twins]), checks))
+    faults = [check for check in found.checks if check.unsettled and check.judgement == "fault"]
+    for check in sorted(faults, key=lambda check: len(check.stages)):
+        # A span that holds a narrower cause may show nothing but that cause, so it stays a doubt.
+        if check.stage and not any(set(cause.stages) & set(check.stages) for cause in causes) and check.span[1:]:
+            within = [other for other in found.checks if other.stage and set(other.stages) <= set(check.stages)]
+            causes.append(_cause(found, check.stage, check.stages, within))
+    return sorted(causes, key=lambda cause: (-cause.cost if found.flips else 0, STAGES.index(cause.stage)))
+
+
+def _cause(found: Measurements, stage: Stage, span: Span, checks: list[Check]) -> Cause:
+    checks = [check for check in checks if check.judgement != "noise"]
+    checks.sort(key=lambda check: (not check.decisive, check.judgement != "fault"))
+    fix = next((check.fix for check in checks if check.fix), found.advice.get(stage, TABLE[stage].advice))
+    return Cause(stage, span, checks, found.restored.get(stage), found.reproduced.get(stage, []), fix)

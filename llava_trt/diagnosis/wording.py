@@ -24,19 +24,24 @@ def number(value: float) -> str:
     return f"{value:.2g}" if abs(value) >= 1e-3 else f"{value:.1e}".replace("e-0", "e-")
 
 
-def count(total: int, noun: str) -> str:
-    return f"{total:,} {noun}{'' if total == 1 else 's'}"
+def share(fraction: float) -> str:
+    """A share of some values, which is never rounded to none."""
+    return "under 0.01%" if 0 < fraction < 1e-4 else f"{fraction:.0%}" if fraction >= 0.1 else f"{100 * fraction:.2g}%"
 
 
-def listed(words: Iterable[object], most: int = 12) -> str:
+def count(total: int, noun: str, plural: str | None = None) -> str:
+    return f"{total:,} {noun if total == 1 else plural or noun + 's'}"
+
+
+def listed(words: Iterable[object], most: int = 12, joiner: str = "and") -> str:
     texts = list(map(str, words))
     if len(texts) > most:
         texts[most:] = [f"{len(texts) - most} more"]
-    return " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
+    return f" {joiner} ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
 
 
 def place(index: Index) -> str:
-    return "the prompt" if index == "prompt" else f"row {index}"
+    return {"prompt": "the prompt", "probe": "a question of our own"}.get(str(index), f"row {index}")
 
 
 def quoted(value: object, most: int = 60) -> str:

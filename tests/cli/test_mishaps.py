@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors import SafetensorError
 
-from llava_trt.diagnosis.traces import HEADER_FILE, Store, read_header
+from llava_trt.diagnosis.recording.traces import HEADER_FILE, Store, read_header
 from llava_trt.engine import cache as engine_cache
 from llava_trt.engine.publish import staged
 from llava_trt.errors import UserError, install_hint
@@ -99,7 +99,9 @@ def test_reading_cached_traces_counts_as_using_them(cache, cli):
 
 
 def test_a_tensor_that_finds_no_room_is_an_os_error_like_any_other(tmp_path, monkeypatch):
-    monkeypatch.setattr("llava_trt.diagnosis.traces.save_file", failing(SafetensorError(f"os error {errno.ENOSPC}")))
+    monkeypatch.setattr(
+        "llava_trt.diagnosis.recording.traces.save_file", failing(SafetensorError(f"os error {errno.ENOSPC}"))
+    )
     with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
         Store(tmp_path).put("key", {"values": np.zeros(1)})
 

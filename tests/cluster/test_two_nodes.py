@@ -21,8 +21,8 @@ from llava_trt.cluster.connection import connect
 from llava_trt.cluster.library import ray
 from llava_trt.cluster.loopback import loopback_cluster
 from llava_trt.cluster.options import ClusterOptions
-from llava_trt.diagnosis.settings import RESULT_FILE
-from llava_trt.diagnosis.survey import _Surveyor
+from llava_trt.diagnosis.asking.settings import RESULT_FILE
+from llava_trt.diagnosis.recording.survey import _Surveyor
 from llava_trt.errors import UserError
 from llava_trt.multiple_choice.run import Run
 from tests.multiple_choice.files import question_rows, read_lines, save

@@ -16,7 +16,7 @@ def questions(bench):
 @pytest.fixture
 def reference_loads(monkeypatch):
     """Grows by one each time that a diagnosis loads the reference."""
-    from llava_trt.diagnosis import reference
+    from llava_trt.diagnosis.reference import checkpoint as reference
 
     loads, load = [], reference.load
 

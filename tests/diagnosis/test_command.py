@@ -5,7 +5,7 @@ import pytest
 import llava_trt
 from eval import planted, quiz
 from llava_trt.diagnosis.measurements import Measurements
-from llava_trt.diagnosis.summary import result
+from llava_trt.diagnosis.report.summary import result
 from llava_trt.diagnosis.verdict import judge
 from tests.support import tiny
 

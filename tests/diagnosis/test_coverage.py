@@ -70,9 +70,10 @@ def test_a_callers_stages_may_count_in_numpy_integers(bench):
     assert bench.diagnose(bench.replaced(prompt=prompt, preprocess=preprocess), limit=1)["verdict"] == "match"
 
 
-def test_a_stage_that_gives_nothing_usable_is_named(bench):
+def test_a_stage_that_gives_nothing_usable_is_the_callers_slip(bench):
     subject = bench.replaced(image=lambda _: lambda _file: None)
-    assert named(bench.diagnose(subject, limit=1)) == {"image"}
+    with pytest.raises(llava_trt.UserError, match="The image stage returned NoneType"):
+        bench.diagnose(subject, limit=1)
 
 
 def test_an_empty_string_from_a_scorer_is_no_letter(bench):

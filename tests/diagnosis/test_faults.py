@@ -4,7 +4,7 @@ import pytest
 
 from eval.faults import HEALTHY, PASSES, named, run_fault, run_healthy
 from eval.planted import FAULTS
-from llava_trt.diagnosis.measurements import STAGES
+from llava_trt.diagnosis.stages import STAGES
 
 EVIDENCE = {
     "double BOS": "adds '<s>' at position 0",

@@ -24,9 +24,8 @@ def test_an_engine_that_cannot_be_forced_is_followed_by_the_reference(bench, que
     broken = planted.FAULTS["decode position off by one"].plant(bench).model
 
     assert healthy["verdict"] == "match"
-    assert {"injected text rows", "logits inside the prompt", "processed logits"} <= {
-        gap.split(",")[0] for gap in healthy["not_checked"]
-    }
+    for gap in ("injected text rows", "logits inside the prompt", "processed logits"):
+        assert gap in " ".join(healthy["not_checked"])
     assert named(llava_trt.diagnose(limited(broken, Capability.RAW_LOGITS), questions, limit=2)) == {"decode"}
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import llava_trt
 from eval.planted import FAULTS
-from llava_trt.diagnosis.measurements import STAGES
+from llava_trt.diagnosis.stages import STAGES
 
 MARKUP = "<img src=x onerror=alert(1)></h3><script>alert(2)</script>"
 

@@ -6,8 +6,9 @@ import pytest
 
 import llava_trt
 from eval import quiz
-from llava_trt.diagnosis import candidate, reference
-from llava_trt.diagnosis.traces import HEADER_FILE, Store
+from llava_trt.diagnosis.recording.traces import HEADER_FILE, Store
+from llava_trt.diagnosis.reference import checkpoint as reference
+from llava_trt.diagnosis.subjects import pipeline as candidate
 from llava_trt.memory import NotEnoughMemoryError
 
 FEW = {"limit": 3, "max_new_tokens": 2}

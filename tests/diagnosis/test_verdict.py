@@ -2,10 +2,10 @@ import math
 
 import pytest
 
-from llava_trt.diagnosis import summary
-from llava_trt.diagnosis.flips import is_degenerate
-from llava_trt.diagnosis.floors import Floor
+from llava_trt.diagnosis.checks.flips import is_degenerate
 from llava_trt.diagnosis.measurements import REFERENCE_CONTROL, Check, Flip, Measurements, Said
+from llava_trt.diagnosis.reference.floors import Floor
+from llava_trt.diagnosis.report import summary
 from llava_trt.diagnosis.verdict import judge
 from llava_trt.numerics.floor import NoiseFloor
 
@@ -51,6 +51,7 @@ def test_what_is_unsettled_beside_a_cause_is_said_too():
     checks = [check("vision", 11), check("decode", 5), check(None, 11, "engine against itself"), check(None, 11)]
     for number, one in enumerate(checks):
         one.evidence = f"Finding {number}."
+    checks[-1].span = ("vision", "language")
     found = measured(*checks)
     assert summary.summary(found, judge(found))[-2:] == ["Unclear, in decode: Finding 1.", "Finding 2."]
 

@@ -63,7 +63,7 @@ def _read_weights(path: Path) -> tuple[str | None, list[Path]]:
     counts: Counter[int] = Counter()
     for tensor in tensors:
         counts[tensor.data_type] += math.prod(tensor.dims)
-    usual = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
+    usual: dict[int, str] = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
     files = sorted({path.parent / ExternalDataInfo(each).location for each in tensors if uses_external_data(each)})
     for file in files:
         if not file.is_file():

@@ -98,7 +98,7 @@ class Dialect:
     def _probe_tokens(self, prompt_odds: bool = False) -> None:
         """Try a chat request and a request of ids, and believe only what comes back."""
         reply = attempt(lambda: self._chat(GREETING, 1, False))
-        odds = prompt_odds and attempt(lambda: self._chat(GREETING, 1, True).prompt_odds)
+        odds = attempt(lambda: self._chat(GREETING, 1, True).prompt_odds) if prompt_odds else None
         shown = {"input_ids": reply and reply.prompt, "output_ids": reply and reply.output_ids, "prompt_odds": odds}
         self.shows = frozenset(name for name, value in shown.items() if value)
         if attempt(lambda: self._from_ids(list(_PROBE_IDS), (), 1, False).prompt_tokens) == len(_PROBE_IDS):

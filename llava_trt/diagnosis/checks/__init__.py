@@ -1,1 +1,1 @@
-"""The comparisons. Each feeds a stage the reference's input, so that an early fault is not blamed on later stages."""
+"""The comparisons. Each says what it needs of a subject, and none knows what kind of subject it has."""

@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from llava_trt.diagnosis.measurements import GENERATION_SETTINGS, Stage
-from llava_trt.diagnosis.study import Study
-from llava_trt.diagnosis.survey import greedy
+from llava_trt.diagnosis.checks.needs import check
+from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.measurements import GENERATION_SETTINGS
+from llava_trt.diagnosis.recording.survey import greedy
+from llava_trt.diagnosis.stages import Stage
 from llava_trt.diagnosis.wording import listed, quoted, sentence
 from llava_trt.language.generation_config import sampling_from_config
 
@@ -25,8 +27,9 @@ SHOWN = 3
 _CONFIG_FIX = "Correct that key in the config that the engine was built from, and rebuild."
 
 
-def check_config(study: Study) -> None:
-    sides = (study.reference.profile, study.engine.profile)
+@check("the config", "shows pipeline")
+def config(study: Study) -> None:
+    sides = (study.reference.profile, study.pipeline.profile)
     reference, engine = (dict(_flatten(side.description.model_dump())) for side in sides)
     for prefix, (stage, decisive) in CONFIG_STAGES.items():
         keys = [key for key in {**reference, **engine} if key.startswith(prefix) and key not in FORMAT_KEYS]
@@ -38,8 +41,9 @@ def check_config(study: Study) -> None:
             study.found.add(stage, "config", "The config keys are equal.", error=0, decisive=False)
 
 
-def check_settings(study: Study) -> None:
-    sides = (study.reference.profile, study.engine.profile)
+@check("generation settings", "shows pipeline")
+def settings(study: Study) -> None:
+    sides = (study.reference.profile, study.pipeline.profile)
     reference, engine = (greedy(side.sampling, 1).model_dump() for side in sides)
     if differences := _differences(list(reference), reference, engine):
         fix = "Give the engine the reference's generation_config.json, or pass these settings with each request."
@@ -51,9 +55,8 @@ def check_settings(study: Study) -> None:
     if (reference["temperature"] or engine["temperature"]) and (idle := _differences(random, reference, engine)):
         evidence = _account(idle) + " That cannot change a greedy choice."
         study.found.add("sampling", "random sampling", evidence, error=len(idle), decisive=False)
-    study.found.skip("sampling at a temperature above 0")
-    if not study.engine.profile.is_transformers:
-        for notice in sampling_from_config(study.engine.profile.description.generation)[1]:
+    if not study.pipeline.profile.is_transformers:
+        for notice in sampling_from_config(study.pipeline.profile.description.generation)[1]:
             study.found.skip(f"a setting that the engine lacks ({notice.removesuffix('.')})")
 
 

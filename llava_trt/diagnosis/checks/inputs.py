@@ -1,68 +1,79 @@
-"""The stages that must agree exactly: decoded images, pixels and tiles, and token ids."""
+"""The images, which must agree exactly: as they are decoded, and as pixel tensors."""
 
-from collections.abc import Callable, Iterable, Iterator
-from difflib import SequenceMatcher
-from itertools import chain, groupby
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from llava_trt.diagnosis import input_steps, pictures
-from llava_trt.diagnosis.flips import PIXEL_TOLERANCE
-from llava_trt.diagnosis.measurements import IMAGE_STAGES, Stage
-from llava_trt.diagnosis.routes import run_link
-from llava_trt.diagnosis.sides import Side
-from llava_trt.diagnosis.study import Study
-from llava_trt.diagnosis.traces import Record
-from llava_trt.diagnosis.wording import count, listed, number, place, quoted
+from llava_trt.diagnosis.checks.needs import check
+from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.recording import input_steps
+from llava_trt.diagnosis.recording.sides import Side
+from llava_trt.diagnosis.recording.sketch import PIXEL_TOLERANCE
+from llava_trt.diagnosis.recording.traces import Record
+from llava_trt.diagnosis.reference import pictures, probes
+from llava_trt.diagnosis.stages import LINKS, STAGE_OF, span_of
+from llava_trt.diagnosis.wording import count, number, place, share
 
-SHOWN_TOKENS = 8
-SHOWN_EDITS = 2
-
-# Where it comes from, the reference's output, and the engine's on the same input.
+# Where it comes from, the reference's output, and the subject's on the same input.
 Pair = tuple[str, Record, Record]
 
 
-def output_pairs(study: Study, link: str) -> Iterator[Pair]:
-    """Each distinct output of a link. Rows that share an image give it once."""
-    seen = set()
-    for flow in study.flows:
-        for expected, got in zip(flow.outputs[link], run_link(study.engine.side, link, flow), strict=True):
-            if (key := (expected.digest, got.digest, got.error)) not in seen:
-                seen.add(key)
+def output_pairs(study: Study, point: str) -> list[Pair]:
+    """Each distinct value at a point. Rows that share an image give it once."""
+    return list({(pair[1].digest, pair[2].digest, pair[2].error): pair for pair in _pairs(study, point)}.values())
+
+
+def _pairs(study: Study, point: str) -> Iterator[Pair]:
+    # All of the subject's first, so that two sides that do not fit together change places once.
+    aligned = [study.align(flow, point) for flow in reversed(study.flows)]
+    shown = [study.subject.show(point, flow.case, given) for given, flow in aligned]
+    for (_, flow), records in zip(aligned, shown, strict=True):
+        for expected, got in zip(flow[point], records, strict=True):
+            if expected.ok and not got.unavailable:
                 yield place(flow.case.index), expected, got
 
 
-def decode_probes(side: Side) -> dict[str, Record]:
-    return {file.name: side.run(input_steps.decode, file) for file, _ in pictures.disguises()}
+def decode_probes(side: Side) -> list[Record]:
+    return [side.run(input_steps.decode, file) for file, _ in pictures.disguises()]
 
 
-def check_inputs(study: Study) -> None:
-    if images := list(output_pairs(study, "image")):
-        reference, engine = decode_probes(study.reference.side), decode_probes(study.engine.side)
-        images += [(name, reference[name], engine[name]) for name in reference if reference[name].ok]
-        _check(study, "image", "decoded image", images, _image_difference)
-        _check(study, "preprocess", "pixel tensor", list(output_pairs(study, "preprocess")), _pixel_difference)
-    elif study.engine.profile.description.vision:
+@check("the images")
+def images(study: Study) -> None:
+    if not study.reference.profile.reads_images:
+        return
+    if not any(flow["rgb"] for flow in study.flows):
         study.found.skip("the image stages, as no row has an image")
-    else:
-        study.found.absent += IMAGE_STAGES
-    prompts = list(output_pairs(study, "prompt"))
-    _check(study, "prompt", "token sequence", prompts, lambda expected, got: _token_difference(study, expected, got))
+        return
+    for point, difference in (("rgb", _image_difference), ("pixel_values", _pixel_difference)):
+        if point not in study.subject.shows:
+            study.lacks(LINKS[point].noun, f"shows {point}")
+        elif pairs := output_pairs(study, point)[::-1] + (_disguised(study) if point == "rgb" else []):
+            _compare(study, point, pairs, difference)
+        else:
+            study.found.skip(f"{LINKS[point].noun}, which the reference could not make from the same input")
 
 
-def _check(
-    study: Study, stage: Stage, noun: str, pairs: list[Pair], difference: Callable[[Record, Record], str | None]
-) -> None:
+def _disguised(study: Study) -> list[Pair]:
+    if "requests" not in study.subject.takes:
+        return []
+    files = [file for file, _ in pictures.disguises()]
+    shown = [study.subject.show("rgb", probes.about(file)[0])[0] for file in files]
+    pairs = zip((file.name for file in files), decode_probes(study.reference.side), shown, strict=True)
+    return [pair for pair in pairs if pair[1].ok and not pair[2].unavailable]
+
+
+def _compare(study: Study, point: str, pairs: list[Pair], difference: Callable[[Record, Record], str | None]) -> None:
+    noun = LINKS[point].noun
     problems = [
         (where, problem)
         for where, expected, got in pairs
-        if (problem := f"the engine raised {got.error}" if got.error else difference(expected, got))
+        if (problem := f"the engine raised {got.error}" if got.error else got.ok and difference(expected, got))
     ]
-    evidence = f"The {noun}s are equal ({len(pairs)} compared)."
+    evidence = f"The {noun} are equal ({len(pairs)} compared)."
     if problems:
         where, problem = problems[0]
-        evidence = f"The {noun}s differ in {len(problems)} of {len(pairs)} compared. For {where}, {problem}."
-    study.found.add(stage, f"{noun}s", evidence, error=len(problems))
+        evidence = f"The {noun} differ in {len(problems)} of {len(pairs)} compared. For {where}, {problem}."
+    study.found.add(STAGE_OF[point], noun, evidence, error=len(problems), span=span_of(point, study.subject.visible))
 
 
 def _image_difference(expected: Record, got: Record) -> str | None:
@@ -71,49 +82,21 @@ def _image_difference(expected: Record, got: Record) -> str | None:
         sizes = [" x ".join(map(str, (*image.shape[1::-1], *image.shape[2:]))) for image in (engine, reference)]
         return f"the engine decodes {sizes[0]} values and the reference {sizes[1]}"
     gaps = np.abs(reference.astype(np.int16) - engine)
-    return f"{np.mean(gaps > 0):.0%} of the values differ, by up to {gaps.max()} of 255" if gaps.any() else None
+    return f"{share(np.mean(gaps > 0))} of the values differ, by up to {gaps.max()} of 255" if gaps.any() else None
 
 
 def _pixel_difference(expected: Record, got: Record) -> str | None:
     reference, engine = expected["values"], got["values"]
     if reference.shape != engine.shape:
+        if reference.ndim != 4 or engine.ndim != 4:
+            return f"the engine's have shape {list(engine.shape)} and the reference's {list(reference.shape)}"
         tiles = [
             f"{count(len(side), 'tile')} of {' x '.join(map(str, side.shape[2:]))}" for side in (engine, reference)
         ]
         return f"the engine makes {tiles[0]} and the reference {tiles[1]}"
-    if expected["layout"] != got["layout"]:
+    if expected["layout"] != got["layout"] and not got.fields.get("borrowed_layout"):
         return f"the engine's width, height and grid are {got['layout']} and the reference's {expected['layout']}"
     gaps = np.nan_to_num(np.abs(reference - engine), nan=np.inf)
     if gaps.max() <= PIXEL_TOLERANCE:
         return None
-    return f"{np.mean(gaps > PIXEL_TOLERANCE):.0%} of the values differ, by up to {number(float(gaps.max()))}"
-
-
-def _token_difference(study: Study, expected: Record, got: Record) -> str | None:
-    reference, engine = expected["token_ids"], got["token_ids"]
-    if reference == engine:
-        return None
-    pieces, own_pieces = _pieces(reference), _pieces(engine)
-    opcodes = SequenceMatcher(None, pieces, own_pieces, autojunk=False).get_opcodes()
-    edits = []
-    for _, start, stop, own_start, own_stop in [edit for edit in opcodes if edit[0] != "equal"][:SHOWN_EDITS]:
-        wanted = _spelt(study.reference.side, chain(*pieces[start:stop]))
-        given = _spelt(study.engine.side, chain(*own_pieces[own_start:own_stop]))
-        change = f"has {given} for {wanted}" if given and wanted else f"adds {given}" if given else f"lacks {wanted}"
-        edits.append(f"{change} at position {sum(map(len, pieces[:start]))}")
-    return f"the engine {listed(edits)} ({len(engine)} tokens against {len(reference)})"
-
-
-def _pieces(token_ids: list[int]) -> list[tuple[int, ...]]:
-    """Single tokens, but an image as one piece: matching its equal tokens would take the square of their number."""
-    runs = [tuple(run) for _, run in groupby(token_ids)]
-    return [piece for run in runs for piece in ([run] if run[0] == input_steps.IMAGE else zip(run))]
-
-
-def _spelt(side: Side, token_ids: Iterable[int]) -> str:
-    runs = [(token, len(list(run))) for token, run in groupby(token_ids)]
-    shown = [token for token, _ in runs[:SHOWN_TOKENS]]
-    record = side.run(input_steps.spell, shown)
-    words = zip(record["tokens"] if record.ok else shown, runs, strict=False)
-    text = " ".join(quoted(word) + (f" x{repeats}" if repeats > 1 else "") for word, (_, repeats) in words)
-    return text + " ..." * (len(runs) > SHOWN_TOKENS)
+    return f"{share(np.mean(gaps > PIXEL_TOLERANCE))} of the values differ, by up to {number(float(gaps.max()))}"

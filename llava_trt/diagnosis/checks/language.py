@@ -6,23 +6,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from llava_trt.diagnosis import language_steps as steps
-from llava_trt.diagnosis.baseline import Passage
-from llava_trt.diagnosis.distances import LogitDistance, logit_distance
-from llava_trt.diagnosis.floors import Floor
-from llava_trt.diagnosis.measurements import Check, Curve, Stage
-from llava_trt.diagnosis.study import Study
-from llava_trt.diagnosis.traces import Record
-from llava_trt.diagnosis.verdict import judge
+from llava_trt.diagnosis.checks.needs import check
+from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.measurements import Check, Curve
+from llava_trt.diagnosis.recording import language_steps as steps
+from llava_trt.diagnosis.recording.distances import LogitDistance, from_position, logit_distance
+from llava_trt.diagnosis.recording.routes import Values
+from llava_trt.diagnosis.recording.traces import Record
+from llava_trt.diagnosis.reference.baseline import Passage
+from llava_trt.diagnosis.reference.floors import Floor
+from llava_trt.diagnosis.stages import Stage, in_order, span_of, within_rounding
 from llava_trt.diagnosis.wording import amount, count, number
-from llava_trt.language.request import Capability
 from llava_trt.numerics.floor import MIN_KL, first_gravest
 from llava_trt.numerics.metrics import comparable_steps
-from llava_trt.progress import progress
 
 PATHS: tuple[Stage, ...] = ("prefill", "decode")
 POSITION_BINS, SWEEP_BINS = 24, 64
-_QUANTISED_FIX = "Quantised weights move the logits. Build without --weights, or with int8 if this engine is int4."
+_OVERFLOW_FIX = "This model's activations do not fit float16. Run it in bfloat16 or float32."
 
 
 @dataclass(frozen=True)
@@ -40,60 +40,68 @@ class Reading:
         return self.distance.worst_row if self.distance else math.inf
 
 
-def check_language(study: Study) -> Passage | None:
-    """Returns the passage on which prefill is furthest off, if that is beyond the noise."""
-    passages = [study.baseline.passage(flow) for flow in study.language_flows]
-    if not passages:
-        study.found.skip("the language model, as no embeddings could be handed to it", essential=True)
-        return None
-    longest = max(passage.length for passage in [*passages, *study.sweep])
-    if longest < study.baseline.limit:
-        study.found.skip(f"lengths above {longest:,} tokens" + " (try --sweep)" * (not study.sweep))
-    if not study.can(Capability.INJECT_TEXT_ROWS):
-        study.found.skip("injected text rows, as this engine takes image rows only")
-    runs = _run(study, [*passages, *study.sweep])
+@check("the logits", "shows logits or odds", essential=True)
+def logits(study: Study) -> None:
+    if "logits" not in study.subject.shows or not (passages := _passages(study)):
+        return
+    if "prompt_logits" not in study.subject.shows:
+        study.lacks("logits inside the prompt", "shows prompt_logits")
+    runs = _run(study, passages)
     _check_forcing(study, runs)
-    if not study.can(Capability.RAW_LOGITS):
-        _check_tokens(study, runs)
-        return None
-    if not study.can(Capability.PROMPT_LOGITS):
-        study.found.skip("logits inside the prompt, which this engine does not give")
     readings = {passage: _read(study, passage, *run) for passage, run in runs.items()}
-    worst = None
+    rows = [passage for passage in readings if passage not in study.sweep]
+    if not rows:
+        study.found.skip("the logits, which the engine showed for no row", essential=True)
+        return
+    with_tower = "vision" in span_of("logits", study.subject.visible)
+    floor = study.floors.language(max(passage.length for passage in rows), with_tower=with_tower)
     for path in PATHS:
-        rows = [readings[passage][path] for passage in passages if path in readings[passage]]
-        floor = study.floors.language(max(passage.length for passage in passages))
-        if not rows:
-            study.found.skip(f"{path}, as the engine's first token already differs", essential=True)
-        elif _add(study, path, "logits", rows, floor).judgement != "noise" and path == "prefill":
-            worst = max(rows, key=lambda reading: reading.relative).passage
-        swept = _check_sweep(
-            study, path, [readings[passage][path] for passage in study.sweep if path in readings[passage]]
-        )
-        worst = worst or (swept if path == "prefill" else None)
-    _draw(study, "KL by position", [readings[passage] for passage in passages], study.floors.samples, POSITION_BINS)
+        found = [readings[passage][path] for passage in rows if path in readings[passage]]
+        if not found:
+            study.found.skip(f"{path}, as no reply has a second token to compare", "requests" in study.subject.takes)
+        elif _add(study, path, found, floor).judgement != "noise" and path == "prefill":
+            study.worst_passage = max(found, key=lambda reading: reading.relative).passage
+        swept = [readings[passage][path] for passage in study.sweep if path in readings[passage]]
+        if (worst := _check_sweep(study, path, swept)) and path == "prefill":
+            study.worst_passage = study.worst_passage or worst
+    _draw(study, "KL by position", [readings[passage] for passage in rows], study.floors.samples, POSITION_BINS)
     if study.sweep:
         floors = filter(None, map(study.floors.of_passage, study.sweep))
         _draw(study, "KL by position, in the sweep", [readings[passage] for passage in study.sweep], floors, SWEEP_BINS)
-    settings = study.engine.profile.settings
-    # Rounding activations to 8 bits turns the last digit of a sum into a visible change, so a batch may differ too.
-    # And a warm cache changes what is prefilled, so a fault of prefill alone would show there a second time.
-    prefill_alone = any(cause.stage == "prefill" for cause in judge(study.found).causes)
-    if settings.weights or settings.backend == "trtllm" or prefill_alone:
-        for reading in (reading for paths in readings.values() for reading in paths.values()):
-            if reading.distance and math.isfinite(reading.relative):
-                study.allow_unsteadiness(reading.relative, reading.distance.largest_change)
-    return worst
 
 
-def _run(study: Study, passages: Sequence[Passage]) -> dict[Passage, tuple[Record, Record]]:
-    side, runs = study.engine.side, {}
-    with progress("Comparing prefill and decoding", len(passages)) as advance:
-        for passage in passages:
-            prefilled = side.run(steps.prefill_path, *passage.inputs) if study.can(Capability.RAW_LOGITS) else Record()
-            runs[passage] = prefilled, side.run(steps.decode_path, *passage.inputs)
-            advance(1)
+def _passages(study: Study) -> list[Passage]:
+    """From the reference's embeddings or, where the subject cannot be given those, from as much as it shows."""
+    flows = [study.align(flow, "logits").reference for flow in study.language_flows]
+    passages = [study.baseline.passage(flow) for flow in flows if flow.prompt.ok and flow.embeds.ok]
+    if not (passages := [passage for passage in passages if passage.expected.ok]):
+        study.found.skip("the language model, as the two sides could not be given the same embeddings", essential=True)
+        return []
+    longest = max(passage.length for passage in [*passages, *study.sweep])
+    if longest < study.baseline.limit:
+        can_sweep = "pipeline" in study.subject.shows and not study.sweep
+        study.found.skip(f"lengths above {longest:,} tokens" + " (try --sweep)" * can_sweep)
+    return [*passages, *study.sweep]
+
+
+def _run(study: Study, passages: Sequence[Passage]) -> dict[Passage, tuple[Record | None, Record]]:
+    """One prefill over the prompt and the tokens, if the subject shows that; and the tokens one by one."""
+    subject, runs = study.subject, {}
+    for passage in passages:
+        given, prefilled = _given(study, passage), None
+        if "prompt_logits" in subject.shows:
+            (prefilled,) = subject.show("prompt_logits", passage.case, given, **passage.in_one_pass)
+        decoded = subject.reply(passage.case, len(passage.token_ids), given, forced_ids=passage.token_ids)
+        if not decoded.unavailable and (not decoded.ok or "token_ids" in decoded):
+            placed = from_position(decoded, passage.last) if decoded.ok else decoded
+            runs[passage] = None if prefilled and prefilled.unavailable else prefilled, placed
     return runs
+
+
+def _given(study: Study, passage: Passage) -> Values:
+    if "inputs_embeds" in study.subject.takes:
+        return passage.given
+    return study.align(next(flow for flow in study.flows if flow.case is passage.case), "logits").given
 
 
 def _followed(study: Study, passage: Passage, decoded: Record) -> tuple[Record, int]:
@@ -107,10 +115,10 @@ def _followed(study: Study, passage: Passage, decoded: Record) -> tuple[Record, 
     return passage.expected, shared
 
 
-def _read(study: Study, passage: Passage, prefilled: Record, decoded: Record) -> dict[Stage, Reading]:
+def _read(study: Study, passage: Passage, prefilled: Record | None, decoded: Record) -> dict[Stage, Reading]:
     """The first token's logits come from the prefill, whichever request they were part of."""
     readings: dict[Stage, Reading] = {}
-    parts = [(prefilled, range(passage.length))]
+    parts = [] if prefilled is None else [(prefilled, range(passage.length))]
     if decoded.ok:
         parts.append((decoded, range(passage.last + 1)))
         expected, known = _followed(study, passage, decoded)
@@ -119,14 +127,15 @@ def _read(study: Study, passage: Passage, prefilled: Record, decoded: Record) ->
             readings["decode"] = Reading(passage, distance)
     else:
         readings["decode"] = Reading(passage, None, decoded.error)
-    distance = logit_distance(passage.expected, parts, study.columns) if prefilled.ok else None
-    return readings | {"prefill": Reading(passage, distance, prefilled.error)}
+    first = decoded if prefilled is None else prefilled
+    distance = logit_distance(passage.expected, parts, study.columns) if first.ok else None
+    return readings | {"prefill": Reading(passage, distance, first.error)}
 
 
 def _measure(study: Study, path: Stage, name: str, readings: Sequence[Reading], floor: Floor) -> Check:
     worst = max(readings, key=lambda reading: reading.relative)
     distances = [reading.distance for reading in readings if reading.distance]
-    figures, fix = {}, _QUANTISED_FIX if study.engine.profile.settings.weights else None
+    figures, fix = {}, None
     if distances:
         kl = fmean(value for distance in distances for value in distance.kl)
         figures = {"mean KL": kl, "top-1 agreement": fmean(distance.top1 for distance in distances)}
@@ -141,14 +150,21 @@ def _measure(study: Study, path: Stage, name: str, readings: Sequence[Reading], 
         )
     if not floor.relative.usable:
         evidence += " transformers overflows at this precision too."
-        fix = "Use --dtype bfloat16 or float32: this model's activations do not fit float16."
+        fix = study.advice("overflow", _OVERFLOW_FIX)
     judged = floor.applied(worst.relative, max(reading.worst_row for reading in readings))
     return Check(stage=path, name=name, evidence=evidence, figures=figures, fix=fix, **judged)
 
 
-def _add(study: Study, path: Stage, name: str, readings: Sequence[Reading], floor: Floor) -> Check:
-    study.found.checks.append(check := _measure(study, path, name, readings, floor))
-    return check
+def _add(study: Study, path: Stage, readings: Sequence[Reading], floor: Floor) -> Check:
+    """Whatever the subject hides before its language model is judged with the prefill."""
+    found = _measure(study, path, "logits", readings, floor)
+    hidden = [stage for stage in span_of("logits", study.subject.visible) if stage not in study.found.absent]
+    if not found.unsettled:
+        found.span = in_order([path, *(within_rounding(tuple(hidden)) if path == "prefill" else ())])
+    elif hidden != ["language"] and (path == "prefill" or study.worst_passage):
+        found.stage, found.span = "language", in_order([*hidden, *PATHS])
+    study.found.checks.append(found)
+    return found
 
 
 def _check_sweep(study: Study, path: Stage, readings: Sequence[Reading]) -> Passage | None:
@@ -159,50 +175,55 @@ def _check_sweep(study: Study, path: Stage, readings: Sequence[Reading]) -> Pass
     for reading in readings:
         floor = study.floors.language(reading.passage.length, study.floors.of_passage(reading.passage))
         checks.append(_measure(study, path, "logits by length", [reading], floor))
-    gravest = first_gravest([check.judgement for check in checks])
+    gravest = first_gravest([found.judgement for found in checks])
     at = len(checks) - 1 if gravest is None else gravest
-    check, passage = checks[at], readings[at].passage
-    if check.judgement == "noise":
-        check.evidence = (
+    found, passage = checks[at], readings[at].passage
+    if found.judgement == "noise":
+        found.evidence = (
             f"{path.capitalize()} agrees at {count(len(checks), 'length')}, up to {passage.length:,} tokens."
         )
     else:
-        check.evidence = f"At {passage.length:,} tokens, {check.evidence[0].lower()}{check.evidence[1:]}"
-    if at and check.judgement != "noise":
-        check.evidence += f" At {readings[at - 1].passage.length:,} they agree."
-        check.fix = check.fix or "Look at what changes with length: RoPE, masks, chunked prefill and cache blocks."
-    study.found.checks.append(check)
-    return None if check.judgement == "noise" else passage
+        found.evidence = f"At {passage.length:,} tokens, {found.evidence[0].lower()}{found.evidence[1:]}"
+    if at and found.judgement != "noise":
+        found.evidence += f" At {readings[at - 1].passage.length:,} they agree."
+        found.fix = found.fix or "Look at what changes with length: RoPE, masks, chunked prefill and cache blocks."
+    study.found.checks.append(found)
+    return None if found.judgement == "noise" else passage
 
 
-def _check_forcing(study: Study, runs: dict[Passage, tuple[Record, Record]]) -> None:
-    if study.can(Capability.FORCED_TOKENS):
+def _check_forcing(study: Study, runs: dict[Passage, tuple[Record | None, Record]]) -> None:
+    if "forced_ids" in study.subject.takes:
         decoded = {passage: run[1]["token_ids"] for passage, run in runs.items() if run[1].ok}
         dropped = [passage for passage, tokens in decoded.items() if tokens != passage.token_ids]
         evidence = "Forced tokens come out as they were given."
         if dropped:
             evidence = f"Forced to emit {dropped[0].token_ids[:6]}, the engine emits {decoded[dropped[0]][:6]}."
         if decoded:
-            study.found.add("sampling", "forced tokens", evidence, error=len(dropped))
+            study.found.add("sampling", "forced tokens", evidence, error=len(dropped), decisive=bool(dropped))
 
 
-def _check_tokens(study: Study, runs: dict[Passage, tuple[Record, Record]]) -> None:
+@check("the chosen tokens", "shows output_ids", unless="shows logits or odds")
+def tokens(study: Study) -> None:
     """With no logits to compare, the engine's tokens are put through the reference."""
-    study.found.skip("logits, which this engine does not give", essential=True)
-    if study.can(Capability.FORCED_TOKENS):
+    runs = _run(study, _passages(study))
+    _check_forcing(study, runs)
+    if "forced_ids" in study.subject.takes or not runs:
         return
     shortfalls = []
     for passage, (_, decoded) in runs.items():
         if decoded.ok:
             expected, known = _followed(study, passage, decoded)
             rows = expected["logits"][expected["positions"].index(passage.last) :][:known]
-            tokens = zip(rows, decoded["token_ids"], strict=False)
-            shortfalls += [float(row.max() - row[token]) if token < len(row) else math.inf for row, token in tokens]
+            chosen = zip(rows, decoded["token_ids"], strict=False)
+            shortfalls += [float(row.max() - row[token]) if token < len(row) else math.inf for row, token in chosen]
     worst = max(shortfalls, default=math.inf)
     evidence = (
         f"Of {count(len(shortfalls), 'greedy token')}, the worst lies {number(worst)} below the reference's best."
     )
-    study.found.add("language", "tokens", evidence, error=worst / 2, floor=study.floors.logit_noise)
+    found = study.found.add("language", "tokens", evidence, error=worst / 2, floor=study.floors.logit_noise)
+    if found.unsettled:
+        hidden = (stage for stage in span_of("logits", study.subject.visible) if stage not in study.found.absent)
+        found.span = in_order([*hidden, *PATHS, "sampling"])
 
 
 def _draw(

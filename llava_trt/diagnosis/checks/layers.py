@@ -1,22 +1,23 @@
 """Inside the tower and the decoder: the first layer that leaves the noise, and whether plain attention cures it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llava_trt.diagnosis import input_steps, language_steps
-from llava_trt.diagnosis.baseline import Passage
-from llava_trt.diagnosis.distances import layer_distances, logit_distance, tensor_distance
-from llava_trt.diagnosis.floors import Floors
-from llava_trt.diagnosis.measurements import TOWER_FEATURES, Curve, Stage
-from llava_trt.diagnosis.routes import run_link
-from llava_trt.diagnosis.sides import Side, StepFunction, torch_model
-from llava_trt.diagnosis.study import Study
-from llava_trt.diagnosis.traces import Record
+from llava_trt.diagnosis.checks.needs import check
+from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.measurements import Curve
+from llava_trt.diagnosis.recording import input_steps, language_steps
+from llava_trt.diagnosis.recording.distances import layer_distances, logit_distance, tensor_distance
+from llava_trt.diagnosis.recording.routes import Flow
+from llava_trt.diagnosis.recording.sides import Side, Step
+from llava_trt.diagnosis.recording.traces import Record
+from llava_trt.diagnosis.reference.baseline import Baseline, Passage
+from llava_trt.diagnosis.reference.floors import Floors
+from llava_trt.diagnosis.stages import Stage
+from llava_trt.diagnosis.subjects.pipeline import plain_attention
+from llava_trt.diagnosis.subjects.runner import Runner
 from llava_trt.diagnosis.wording import amount
-from llava_trt.engine.model import Model
-from llava_trt.language.request import Capability
 from llava_trt.numerics.floor import NoiseFloor, first_gravest
 
 
@@ -26,8 +27,9 @@ class Stack:
 
     stage: Stage
     name: str
-    taps: StepFunction
+    taps: Step
     inputs: tuple[Any, ...]
+    shown: Callable[[Runner], Record]
     first: int
     """The number of its first tap. Layers count from 0, as in weight names, so the tower's embeddings are -1."""
     positions: int = 0
@@ -36,64 +38,96 @@ class Stack:
         return reference.run(self.taps, *self.inputs), floors.side.run(self.taps, *self.inputs)
 
 
-def tower(pixels: Record) -> Stack:
-    return Stack("vision", "tower", input_steps.tower_taps, (pixels,), -1)
+def _tower(flow: Flow, pixels: Record) -> Stack:
+    def shown(subject: Runner) -> Record:
+        return subject.show("tower_layers", flow.case, {"pixel_values": [pixels]})[0]
+
+    return Stack("vision", "tower", input_steps.tower_taps, (pixels,), shown, -1)
 
 
-def decoder(passage: Passage) -> Stack:
-    return Stack("language", "decoder", language_steps.decoder_taps, passage.inputs, 0, passage.length)
+def _decoder(passage: Passage) -> Stack:
+    def shown(subject: Runner) -> Record:
+        return subject.show("decoder_layers", passage.case, passage.given, **passage.in_one_pass)[0]
+
+    return Stack("language", "decoder", language_steps.decoder_taps, passage.inputs, shown, 0, passage.length)
 
 
-def check_tower_layers(study: Study) -> None:
-    images = [
-        image
-        for flow in study.flows
-        for image in zip(
-            flow.outputs["preprocess"], flow.outputs["vision"], run_link(study.engine.side, "vision", flow), strict=True
-        )
-    ]
-    if not images or "vision" not in study.floors.links:
+def record(baseline: Baseline, floors: Floors, flows: Sequence[Flow], visible: Collection[str]) -> None:
+    """The reference's layers for the first control, which are all that a healthy subject needs."""
+    images = [(flow, pixels) for flow in flows for pixels in flow["pixel_values"]]
+    if "decoder_layers" in visible:
+        _decoder(baseline.passage(flows[0])).record(baseline.side, floors)
+    if "tower_layers" in visible and images:
+        _tower(*images[0]).record(baseline.side, floors)
+
+
+def _drifts(study: Study, stage: Stage) -> bool:
+    return any(found.stage and found.unsettled and stage in found.stages for found in study.found.checks)
+
+
+@check("the tower's layers")
+def tower_layers(study: Study) -> None:
+    subject = study.subject
+    point = "tower_output" if "tower_output" in subject.shows else "image_embeds"
+    flows = [flow for flow in study.flows if flow["pixel_values"]]
+    if not flows:
         return
-    drifts = any(check.name == TOWER_FEATURES and check.judgement != "noise" for check in study.found.checks)
-    worst = max(images, key=lambda image: tensor_distance(*image[1:]).relative) if drifts else images[0]
-    _check_layers(study, [tower(worst[0]), tower(images[0][0])], study.engine.profile.tower_taps, drifts)
+    if "tower_layers" not in subject.shows or "pixel_values" not in subject.takes or point not in subject.shows:
+        study.lacks("the tower's layers", "shows tower_layers")
+        return
 
-    def error(side: Side) -> float | None:
-        features = side.run(input_steps.encode, worst[0])
-        return tensor_distance(worst[1], features).relative if features.ok else None
+    def errors(flow: Flow, runner: Runner = subject) -> list[float]:
+        shown = runner.show(point, flow.case, flow.at(["pixel_values"]))
+        return [tensor_distance(*pair).relative for pair in zip(flow[point], shown, strict=True)]
 
-    if drifts:
-        _check_attention(study, tower(worst[0]), error, study.floors.links["vision"].relative)
+    images = [(flow, at, error) for flow in flows for at, error in enumerate(errors(flow))]
+    drifts = _drifts(study, "vision")
+    flow, at, _ = max(images, key=lambda image: image[2]) if drifts else images[0]
+    stack = _tower(flow, flow["pixel_values"][at])
+    _check_layers(study, [stack, _tower(flows[0], flows[0]["pixel_values"][0])], drifts)
+
+    def error(own: bool) -> float | None:
+        if own:
+            return errors(flow, subject.under("plain attention"))[at]
+        got = Flow(flow.case, _plainly(study), flow.at(["pixel_values"]))[point][at]
+        return tensor_distance(flow[point][at], got).relative if got.ok else None
+
+    if drifts and (floor := study.floors.of_span(point, subject.visible)):
+        _check_attention(study, stack, error, floor.relative)
 
 
-def check_decoder_layers(study: Study, worst: Passage | None) -> None:
-    """`worst` is the passage on which prefill drifts most, if it drifts."""
+@check("the decoder's layers", "shows decoder_layers", "takes inputs_embeds")
+def decoder_layers(study: Study) -> None:
     if not study.language_flows:
         return
     first = study.baseline.passage(study.language_flows[0])
-    passage = worst or first
-    _check_layers(study, [decoder(passage), decoder(first)], study.can(Capability.TAPS), worst is not None)
+    passage = study.worst_passage or first
+    _check_layers(study, [_decoder(passage), _decoder(first)], study.worst_passage is not None)
 
-    def error(side: Side) -> float | None:
-        logits = side.run(language_steps.prefill_path, *passage.inputs)
+    def error(own: bool) -> float | None:
+        if own:
+            subject = study.subject.under("plain attention")
+            (logits,) = subject.show("prompt_logits", passage.case, passage.given, **passage.in_one_pass)
+        else:
+            logits = _plainly(study).run(language_steps.prefill_path, *passage.inputs)
         distance = logits.ok and logit_distance(passage.expected, [(logits, range(passage.length))], study.columns)
         return distance.relative if distance else None
 
-    if worst:
-        _check_attention(study, decoder(passage), error, study.floors.language(passage.length).relative)
+    if study.worst_passage:
+        _check_attention(study, _decoder(passage), error, study.floors.language(passage.length).relative)
 
 
-def _check_layers(study: Study, choices: list[Stack], has_taps: bool, drifts: bool) -> None:
+def _plainly(study: Study) -> Side:
+    return study.reference.side.under("plain attention", plain_attention)
+
+
+def _check_layers(study: Study, choices: list[Stack], drifts: bool) -> None:
     """Uses the first of `choices` that the reference can supply."""
-    stack = choices[0]
-    if not has_taps:
-        study.found.skip(f"the {stack.name}'s layers, which this engine does not show")
-        return
     for stack in choices:
         expected, rough = stack.record(study.reference.side, study.floors)
         if expected.ok and rough.ok:
             break
-    got = study.engine.side.run(stack.taps, *stack.inputs)
+    got = stack.shown(study.subject)
     errors = layer_distances(expected, got) if expected.ok and rough.ok and got.ok else []
     if not errors:
         study.found.skip(f"the {stack.name}'s layers" + (f" ({got.error})" if got.error else ""))
@@ -128,10 +162,10 @@ def _name_the_layer(study: Study, stack: Stack, errors: list[float], floors: lis
     study.found.add(stack.stage, "first layer", evidence, error=errors[at], floor=floors[at], decisive=False)
 
 
-def _check_attention(study: Study, stack: Stack, error_of: Callable[[Side], float | None], floor: NoiseFloor) -> None:
+def _check_attention(study: Study, stack: Stack, error_of: Callable[[bool], float | None], floor: NoiseFloor) -> None:
     """An engine's kernels are compiled in. The control then shows what a change of kernel does to the reference."""
-    own = study.engine.profile.is_transformers
-    error = error_of((study.engine if own else study.reference).side.under("plain attention", _plain_attention))
+    own = "pipeline" in study.subject.shows and study.pipeline.profile.is_transformers
+    error = error_of(own)
     if error is None or not own:
         study.found.skip(f"the engine's {stack.name} with plain attention")
     if error is None:
@@ -145,17 +179,3 @@ def _check_attention(study: Study, stack: Stack, error_of: Callable[[Side], floa
     else:
         evidence = f"With plain attention in place of its fused kernel, the reference moves by {amount(error)}."
     study.found.add(stack.stage, "plain attention", evidence, error=own or not cured, decisive=False, fix=fix)
-
-
-@contextmanager
-def _plain_attention(model: Model) -> Iterator[Model]:
-    """A transformers model with its attention written out as two matrix products and a softmax."""
-    configs = {id(part.config): part.config for part in torch_model(model).modules() if hasattr(part, "config")}
-    before = [(config, config._attn_implementation_internal) for config in configs.values()]
-    try:
-        for config, _ in before:
-            config._attn_implementation_internal = "eager"
-        yield model
-    finally:
-        for config, kernel in before:
-            config._attn_implementation_internal = kernel

@@ -5,38 +5,78 @@ import math
 import numpy as np
 
 from llava_trt.diagnosis.checks.inputs import Pair, output_pairs
-from llava_trt.diagnosis.distances import tensor_distance
-from llava_trt.diagnosis.floors import Floor
-from llava_trt.diagnosis.measurements import TOWER_FEATURES, Stage
-from llava_trt.diagnosis.routes import run_link
-from llava_trt.diagnosis.study import Study
-from llava_trt.diagnosis.wording import amount, count
-from llava_trt.numerics.metrics import TensorError
+from llava_trt.diagnosis.checks.needs import check
+from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.recording.distances import tensor_distance
+from llava_trt.diagnosis.recording.input_steps import IMAGE
+from llava_trt.diagnosis.recording.traces import Record
+from llava_trt.diagnosis.reference.floors import Floor
+from llava_trt.diagnosis.stages import IMAGE_STAGES, INPUT_POINTS, LINKS, STAGE_OF, Span, span_of, within_rounding
+from llava_trt.diagnosis.wording import amount, count, place
+from llava_trt.numerics.metrics import TensorError, tensor_error
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
-# By link: the stage that it belongs to, and what it gives.
-OUTPUTS: dict[str, tuple[Stage, str]] = {
-    "vision": ("vision", TOWER_FEATURES),
-    "projector": ("projector", "projected rows"),
-    "embed": ("language", "token embeddings"),
-    "splice": ("splice", "spliced embeddings"),
-    "cast": ("splice", "embeddings after the cast"),
-}
+POINTS = tuple(point for point in INPUT_POINTS if LINKS[point].comparison == "tensor")
+_OVERFLOW_FIX = "These values do not fit float16. Compute this stage in float32 or bfloat16."
 
 
-def check_tensors(study: Study) -> None:
-    for link, (stage, name) in OUTPUTS.items():
-        pairs = list(output_pairs(study, link))
-        if link == "splice" and any(got.error for _, _, got in output_pairs(study, "embed")):
+@check("the tensors")
+def tensors(study: Study) -> None:
+    _find_joined_projector(study)
+    subject = study.subject
+    for point in (point for point in POINTS if STAGE_OF[point] not in study.found.absent):
+        name = LINKS[point].noun
+        if point not in subject.shows:
+            if point not in ("text_embeds", "spliced"):  # Few engines keep these apart.
+                study.lacks(name, f"shows {point}")
+            continue
+        pairs = output_pairs(study, point)[::-1]
+        if point == "spliced" and any(got.error for _, _, got in output_pairs(study, "text_embeds")):
             study.found.skip(f"{name}, as the engine gives no token embeddings", essential=True)
-        elif pairs and link in study.floors.links:
-            _check(study, stage, name, pairs, study.floors.links[link])
+        elif pairs and (floor := study.floors.of_span(point, subject.visible)):
+            _check(study, point, pairs, floor)
         elif pairs:
             study.found.skip(f"{name}, for which no noise floor could be measured", essential=True)
-    study.uncastable = {flow.case for flow in study.flows if run_link(study.engine.side, "cast", flow)[0].error}
+        elif any(flow[point] for flow in study.flows):
+            study.found.skip(f"{name}, which the reference could not make from the engine's own input", essential=True)
+    if "spliced" in subject.takes:
+        casts = {flow.case: subject.show("inputs_embeds", flow.case, flow.at(["spliced"])) for flow in study.flows}
+        study.uncastable = {case for case, (cast,) in casts.items() if cast.error}
 
 
-def _check(study: Study, stage: Stage, name: str, pairs: list[Pair], floor: Floor) -> None:
+def _find_joined_projector(study: Study) -> None:
+    """A caller's tower may hold the projector, with a projector stage that only passes its rows on."""
+    flow = next((flow for flow in study.flows if flow["pixel_values"]), None)
+    if flow is None or not {"pipeline", "tower_output"} <= study.subject.shows:
+        return
+    given = flow.at(["pixel_values"])
+    features, rows = (study.subject.show(point, flow.case, given)[0] for point in ("tower_output", "image_embeds"))
+    if features.ok and rows.ok and np.array_equal(features["values"].ravel(), rows["values"].ravel()):
+        study.pipeline.join_tower_and_projector()
+        study.found.note("The engine's tower also holds its projector, so the two were compared as one.")
+
+
+def _span(study: Study, point: str, pairs: list[Pair], floor: Floor) -> Span:
+    """Prompt embeddings hold image rows and text rows. If either kind agrees, so do the stages that only it has."""
+    span = span_of(point, study.subject.visible)
+    if point == "inputs_embeds" and len(span) > 1 and "input_ids" in study.subject.shows:
+        prompts = {place(flow.case.index): study.align(flow, point).reference.prompt for flow in study.flows}
+        for of_images, stages in ((True, IMAGE_STAGES), (False, ("language",))):
+            errors = [_rows_error(prompts[where], expected, got, of_images) for where, expected, got in pairs]
+            if floor.relative.judge(max(errors)) == "noise":
+                span = tuple(stage for stage in span if stage not in stages)
+    return tuple(stage for stage in span if stage not in study.found.absent)
+
+
+def _rows_error(prompt: Record, expected: Record, got: Record, of_images: bool) -> float:
+    if not got.ok or expected["values"].shape != got["values"].shape:
+        return math.inf
+    rows = (np.array(prompt["token_ids"]) == IMAGE) == of_images
+    return tensor_error(expected["values"][rows], got["values"][rows]).relative if rows.any() else 0
+
+
+def _check(study: Study, point: str, pairs: list[Pair], floor: Floor) -> None:
+    name = LINKS[point].noun
     errors = [tensor_distance(expected, got) for _, expected, got in pairs]
     worst = max(range(len(pairs)), key=lambda at: errors[at].relative)
     worst_row = max(range(len(pairs)), key=lambda at: errors[at].worst_row_error)
@@ -59,9 +99,14 @@ def _check(study: Study, stage: Stage, name: str, pairs: list[Pair], floor: Floo
     fix = None
     if not floor.relative.usable:
         evidence += " transformers overflows at this precision too."
-        fix = "Use float32 or bfloat16 for this stage: --vision-dtype, --embeds-dtype or --dtype."
+        fix = study.advice("overflow", _OVERFLOW_FIX)
     judged = floor.applied(error.relative, row.worst_row_error)
-    study.found.add(stage, name, evidence, figures=figures, fix=fix, **judged)
+    found = study.found.add(STAGE_OF[point], name, evidence, figures=figures, fix=fix, **judged)
+    if found.unsettled:
+        found.span = _span(study, point, pairs, floor)
+        found.stage = "vision" if "vision" in found.span else found.stage
+    else:
+        found.span = within_rounding(span_of(point, study.subject.visible))
 
 
 def _account(name: str, error: TensorError, floor: Floor, row: TensorError, where: str) -> str:

@@ -7,11 +7,12 @@ import ml_dtypes
 from llava_trt.checkpoint.reader import Checkpoint, read_checkpoint
 from llava_trt.checkpoint.source import locate
 from llava_trt.checkpoint.weights import EMBEDDINGS, HEAD
-from llava_trt.diagnosis.measurements import Stage
-from llava_trt.diagnosis.reference import Reference
-from llava_trt.diagnosis.sides import Unavailable
-from llava_trt.diagnosis.sketch import sketch, sketch_error
-from llava_trt.diagnosis.study import Study
+from llava_trt.diagnosis.checks.needs import check
+from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.recording.sides import Unavailable
+from llava_trt.diagnosis.recording.sketch import sketch, sketch_error
+from llava_trt.diagnosis.reference.checkpoint import Reference
+from llava_trt.diagnosis.stages import Stage
 from llava_trt.diagnosis.wording import amount, count, listed
 from llava_trt.engine.manifest import Source
 from llava_trt.errors import UserError
@@ -44,8 +45,9 @@ def reference_fingerprints(reference: Reference) -> Fingerprints:
     )
 
 
-def check_weights(study: Study) -> None:
-    engine = study.engine
+@check("weights", "shows pipeline")
+def weights(study: Study) -> None:
+    engine = study.pipeline
     if engine.weights_hidden:
         study.found.skip(f"weight fingerprints of {engine.weights_hidden}")
     if engine.source.identity == study.reference.source.identity:

@@ -1,0 +1,1 @@
+"""What a diagnosis is asked: its arguments, and the rows or the prompt."""

@@ -1,0 +1,100 @@
+"""How a subject reads image files, told from its replies alone: it is compared with itself on pairs of files."""
+
+import math
+
+from llava_trt.diagnosis.checks.needs import check
+from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.recording.distances import own_gap
+from llava_trt.diagnosis.recording.survey import Answer
+from llava_trt.diagnosis.reference import pictures, probes
+from llava_trt.diagnosis.stages import IMAGE_STAGES, in_order
+from llava_trt.diagnosis.wording import number
+from llava_trt.numerics.floor import FAULT_MULTIPLE, NoiseFloor
+from llava_trt.vision.pixels import ImageFile
+
+Replies = list[Answer]
+IGNORED, STALE = "ignored image", "stale image"
+
+
+@check("ignored images, EXIF rotation and transparency", "takes requests", "shows logits or odds", unless="shows rgb")
+def image_files(study: Study) -> None:
+    if not study.reference.profile.reads_images:
+        return
+    flat, drawing = _ask(study, pictures.flat()), _ask(study, pictures.plain())
+    if error := _error(flat + drawing):
+        study.found.skip(f"the probe images, which the engine refused ({error})", essential=True)
+        return
+    if not all(answer.top for answer in flat + drawing):
+        study.found.skip("ignored images, EXIF rotation and transparency, as the replies had no log-probabilities")
+        return
+    repeat = _gap(drawing, _ask(study, pictures.plain(), "again"))
+    # The same pixels leave no room for rounding, so here the floor is what a repeat shows.
+    floor = NoiseFloor(0, max(study.probe_floor.value / FAULT_MULTIPLE, study.probe_floor.minimum))
+    if floor.judge(repeat) != "noise":
+        floor = study.probe_floor
+    if floor.judge(repeat) != "noise" or not _reference_tells_apart(study, pictures.flat(), floor):
+        study.found.skip("ignored images, EXIF rotation and transparency, which the probes cannot tell from noise")
+    elif floor.judge(_gap(flat, drawing)) == "noise":
+        evidence = "The engine gives the same reply to two different images, so it ignores them or reuses one."
+        span = in_order(
+            [*IMAGE_STAGES, "splice", "batching", *(() if "input_ids" in study.subject.shows else ["prompt"])]
+        )
+        study.found.add("image", IGNORED, evidence, error=1, span=span)
+    elif not _reuses_images(study, drawing, floor):
+        for disguised, plain in pictures.disguises():
+            _compare(study, disguised, plain, floor)
+        if study.flipped or any(check.unsettled for check in study.found.checks):
+            _compare(study, *pictures.compressed(), study.probe_floor)
+
+
+def _reuses_images(study: Study, drawing: Replies, floor: NoiseFloor) -> bool:
+    twin = pictures.disguises()[-1][1]
+    replies = _ask(study, twin)
+    if (
+        not all(answer.top for answer in replies)
+        or floor.judge(_gap(drawing, replies)) != "noise"
+        or not _reference_tells_apart(study, twin, floor)
+    ):
+        return False
+    evidence = "The engine tells images of two sizes apart, but gives the same reply to two images of one size."
+    fix = study.advice("batching", "Turn the image cache off for now, and key it on the image's content.")
+    study.found.add("batching", STALE, evidence, error=1, fix=fix)
+    return True
+
+
+def _compare(study: Study, disguised: ImageFile, plain: ImageFile, floor: NoiseFloor) -> None:
+    name, first, second = disguised.name, _ask(study, disguised), _ask(study, plain)
+    if error := _error(second):
+        study.found.skip(f"{name}, as the engine refused its plain copy ({error})", essential=True)
+    elif error := _error(first):
+        study.found.add("image", name, f"The engine refuses {name} ({error}), and takes its plain copy.", error=1)
+    elif floor.judge(gap := _gap(first, second)) == "noise":
+        # That is no comparison with the reference, so it does not vouch for the stage.
+        evidence = f"The engine answers {name} as it does a plain copy."
+        study.found.add("image", name, evidence, error=gap, floor=floor, decisive=False)
+    else:
+        evidence = f"The engine answers {name} otherwise than a plain copy of the same pixels"
+        evidence += f": its logits move by {number(gap)}." if math.isfinite(gap) else "."
+        study.found.add("image", name, evidence, error=gap, floor=floor)
+
+
+def _reference_tells_apart(study: Study, other: ImageFile, floor: NoiseFloor) -> bool:
+    groups = probes.about(other), probes.about(pictures.plain())
+    known = probes.answers(study.reference.side, [case for group in groups for case in group])
+    return bool(known) and floor.judge(_gap(*([known[case] for case in group] for group in groups))) == "fault"
+
+
+def _ask(study: Study, image: ImageFile, *variants: str) -> Replies:
+    subject = study.subject.under(*variants)
+    return [subject.answer(case, probes.NEW_TOKENS) or Answer(error="no reply") for case in probes.about(image)]
+
+
+def _error(replies: Replies) -> str | None:
+    return next((answer.error for answer in replies if answer.error), None)
+
+
+def _gap(first: Replies, second: Replies) -> float:
+    """With no odds to compare, other words are a difference, and the same words are no proof of anything."""
+    pairs = list(zip(first, second, strict=True))
+    gaps = [gap for pair in pairs if (gap := own_gap(*pair)) is not None]
+    return max(gaps) if gaps else math.inf if any(one.text != two.text for one, two in pairs) else 0

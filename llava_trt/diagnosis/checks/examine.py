@@ -1,0 +1,159 @@
+"""The checks, in order. It goes on after a finding, since faults come in pairs."""
+
+from collections.abc import Sequence
+
+from llava_trt.diagnosis.asking.cases import Case, Scorer, spread
+from llava_trt.diagnosis.asking.settings import DiagnoseOptions
+from llava_trt.diagnosis.checks import (
+    controls,
+    declared,
+    decoding,
+    flips,
+    injection,
+    inputs,
+    language,
+    layers,
+    odds,
+    prompts,
+    state,
+    swaps,
+    tensors,
+    text,
+    weights,
+)
+from llava_trt.diagnosis.checks.needs import Declared, list_gaps, run_checks
+from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.recording.profile import Precision
+from llava_trt.diagnosis.recording.routes import Flow
+from llava_trt.diagnosis.recording.survey import Answer
+from llava_trt.diagnosis.reference.baseline import Baseline, Passage
+from llava_trt.diagnosis.reference.floors import SAMPLE, Floors
+from llava_trt.diagnosis.stages import IMAGE_STAGES, INPUT_POINTS, STAGES
+from llava_trt.diagnosis.subjects.runner import Runner
+from llava_trt.diagnosis.wording import count
+from llava_trt.errors import UserError
+from llava_trt.multiple_choice.questions import Question
+from llava_trt.progress import progress
+
+# With any of these in view, each flipped row has tensors to compare.
+_TENSORS = {*INPUT_POINTS, "logits"} - {"input_ids"}
+
+
+def _checks() -> dict[str, Sequence[Declared]]:
+    return {
+        "Comparing configs and weights": (declared.config, declared.settings, weights.weights),
+        "Comparing each stage's output": (
+            controls.reference,
+            controls.repeat,
+            inputs.images,
+            prompts.tokens,
+            prompts.counts,
+            tensors.tensors,
+        ),
+        "Comparing logits": (language.logits, language.tokens, decoding.image_files, odds.odds),
+        "Checking batches, caches, the sampler and the text": (
+            state.extra_outputs,
+            state.batches,
+            state.caches,
+            state.rows_alone,
+            text.sampler,
+            text.processed_logits,
+            text.choices,
+            text.detokenizer,
+            text.scorer,
+        ),
+        "Comparing layers": (layers.tower_layers, layers.decoder_layers),
+        "Injecting embeddings": (injection.injection,),
+    }
+
+
+def record_reference(
+    baseline: Baseline, precision: Precision, sweep: bool, visible: frozenset[str]
+) -> tuple[list[Flow], Floors, list[Passage]]:
+    """All that the diagnosis of a healthy subject needs of the reference, in one visit."""
+    flows = baseline.follow(baseline.controls if visible & _TENSORS else baseline.controls[:SAMPLE])
+    if not flows:
+        baseline.side.holder.get()  # If it cannot run here, this says why.
+        raise UserError("The reference answers, but fails when it is run stage by stage. Check the checkpoint.")
+    floors, first = Floors(baseline, flows, precision), flows[0]
+    passages = baseline.sweep(first) if sweep else []
+    with progress("Recording the reference's layers and controls"):
+        for passage in passages:
+            floors.of_passage(passage)
+        for point in tensors.POINTS:
+            if point in visible:
+                floors.of_span(point, visible)
+        layers.record(baseline, floors, flows, visible)
+        if "rgb" in visible and any(flow["rgb"] for flow in flows):
+            inputs.decode_probes(baseline.side)
+        controls.second_run(baseline, first)
+        text.known_texts(baseline)
+    return flows, floors, passages
+
+
+def examine(
+    subject: Runner,
+    cases: Sequence[Case],
+    questions: Sequence[Question],
+    precision: Precision,
+    options: DiagnoseOptions,
+    scorer: Scorer | None,
+    found: Measurements,
+) -> Study:
+    reference = subject.reference
+    baseline = Baseline(reference, cases, options, subject.subject.max_seq_len or reference.profile.max_positions)
+    flows, floors, sweep = record_reference(baseline, precision, options.sweep, subject.visible)
+    if options.sweep and not sweep:
+        found.skip("the sweep, which the traces lack", essential=True)
+    if subject.subject.rounds_activations:
+        floors.rounded_activations()  # While the reference is loaded.
+    answers = _survey(subject, baseline)
+    flipped = flips.record_flips(reference, baseline, floors, answers, scorer, found)
+    flips.record_accuracy(questions, baseline, answers, scorer, found)
+    answers = {case: answers[case] for case in baseline.cases if case in answers}
+    flips.record_refusals(subject, baseline, answers, found)
+    suspects = flips.check_every_row(baseline, floors, answers, found)
+
+    chosen = spread([case for case in flipped if case in answers], options.max_flips)
+    by_stage = chosen if subject.visible & _TENSORS else []
+    followed = {flow.case for flow in flows}
+    if more := [case for case in dict.fromkeys([*by_stage, *suspects]) if case not in followed]:
+        flows += baseline.follow(more)
+    followed = {flow.case for flow in flows} | set(chosen).difference(by_stage)
+    found.followed = [
+        case.index for case in dict.fromkeys([*(flow.case for flow in flows), *chosen]) if case in followed
+    ]
+    if left := [case for case in flipped if case in answers and case not in followed]:
+        reason = "raise --max-flips" if len(flipped) > options.max_flips else "the traces lack them"
+        found.skip(f"{count(len(left), 'flipped row')}, stage by stage ({reason})")
+    if not reference.profile.reads_images:
+        found.absent += IMAGE_STAGES
+
+    looked_into = [case for case in flipped if case in followed]
+    study = Study(reference, subject, baseline, floors, answers, looked_into, flows, sweep, scorer, found)
+    for label, checks in _checks().items():
+        with progress(label):
+            run_checks(study, checks)
+    list_gaps(study)
+    for gap in subject.subject.gaps():
+        found.skip(gap)
+    swaps.count_costs(study, options.max_flips)
+    found.advice = {stage: advice for stage in STAGES if (advice := subject.subject.advice.get(stage))}
+    found.notes += subject.subject.notes()
+    return study
+
+
+def _survey(subject: Runner, baseline: Baseline) -> dict[Case, Answer]:
+    """Of every row, since a row that only one side takes is a difference."""
+    cases, answers = [case for case, answer in baseline.answers.items() if not answer.crashed], {}
+    with progress("Asking the engine", len(cases)) as advance:
+        for case, answer in zip(cases, subject.survey(cases, baseline.budget), strict=True):
+            if answer is not None:
+                answers[case] = answer
+            advance(1)
+    if answers and "pipeline" not in subject.shows and all(answer.error for answer in answers.values()):
+        raise UserError(
+            f"{subject.subject.name} answered no request ({next(iter(answers.values())).error}). See its log."
+        )
+    return answers

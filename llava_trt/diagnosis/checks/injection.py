@@ -1,0 +1,60 @@
+"""Each side's prompt embeddings through each side's language model."""
+
+from statistics import fmean
+
+from llava_trt.diagnosis.checks.needs import check
+from llava_trt.diagnosis.checks.study import Study, shown_before
+from llava_trt.diagnosis.measurements import Pairing, SideName
+from llava_trt.diagnosis.recording import language_steps as steps
+from llava_trt.diagnosis.recording.distances import LogitDistance, reply_distance
+from llava_trt.diagnosis.recording.routes import Flow
+from llava_trt.diagnosis.recording.traces import Record
+
+# The engine's two first, as it is the side that is loaded.
+PAIRINGS: tuple[tuple[SideName, SideName], ...] = (
+    ("engine", "engine"),
+    ("reference", "engine"),
+    ("engine", "reference"),
+    ("reference", "reference"),
+)
+_HANDED_OVER = ("input_ids", "inputs_embeds")
+
+
+@check("injection", "visible inputs_embeds")
+def injection(study: Study) -> None:
+    """KL and top-1 cover each reply up to its first token that differs: later logits answer another question."""
+    subject, columns = study.subject, study.columns
+    for source, target in PAIRINGS:
+        verb = "takes" if target == "engine" else "shows"
+        if source != target and "inputs_embeds" not in getattr(subject, verb):
+            study.lacks(f"the {source}'s embeddings in the {target}'s language model", f"{verb} inputs_embeds")
+            continue
+        rows, flips, distances = 0, 0, list[LogitDistance]()
+        for flow in study.flows:
+            reply, text = _run(study, flow, source, target)
+            if text.unavailable:
+                continue
+            rows += 1
+            flips += not study.agrees(flow.case, text)
+            distances += filter(None, [reply_distance(study.baseline.reply(flow), reply, columns)])
+        if not rows:
+            study.found.skip(f"the {source}'s embeddings in the {target}, which cannot run here")
+            continue
+        kl = [value for distance in distances for value in distance.kl]
+        agreeing = sum(distance.top1 * len(distance.kl) for distance in distances)
+        figures = {"kl": fmean(kl), "top1_agreement": agreeing / len(kl)} if kl else {}
+        study.found.injection.insert(0, Pairing(embeds=source, language=target, rows=rows, flips=flips, **figures))
+
+
+def _run(study: Study, flow: Flow, source: SideName, target: SideName) -> tuple[Record, Record]:
+    """The reply, and its text."""
+    case, side = flow.case, study.reference.side
+    if target == "engine":
+        given = flow.at(_HANDED_OVER if source == "reference" else ())
+        reply = study.subject.reply(case, study.baseline.budget(case), given)
+        return reply, study.subject.text(case, reply)
+    if source == "engine":
+        flow = Flow(case, side, shown_before(study.subject, case, _HANDED_OVER, {}))
+    sampling = study.baseline.sampling(case)
+    reply = side.run(steps.reply, flow.prompt, flow.embeds, sampling)
+    return reply, side.run(steps.detokenize, reply, sampling.stop)

@@ -1,0 +1,64 @@
+"""A check declares what it needs. What a subject lacks is listed as not checked, with what would enable it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.wording import listed
+
+Comparison = Callable[[Study], None]
+_REASONS = {
+    "shows": "which the engine does not show",
+    "takes": "as the engine cannot be given {}",
+    "visible": "as the engine neither shows nor takes {}",
+}
+_WORDS = {
+    "shows pipeline": "which need a model that is loaded in this process",
+    "shows logits or odds": "as the engine gives no log-probabilities",
+    "takes requests": "as the engine cannot be asked anything new",
+}
+
+
+@dataclass(frozen=True)
+class Declared:
+    what: str
+    run: Comparison
+    needs: tuple[str, ...]
+    """Each is like "shows logits or odds" or "takes requests". What is shown or taken is "visible"."""
+    unless: str | None
+    """With this ability, another check covers the same ground better."""
+    essential: bool
+    """Without this check, nothing passes."""
+
+
+def check(
+    what: str, *needs: str, unless: str | None = None, essential: bool = False
+) -> Callable[[Comparison], Declared]:
+    return lambda run: Declared(what, run, needs, unless, essential)
+
+
+def has(study: Study, need: str) -> bool:
+    verb, _, names = need.partition(" ")
+    return not getattr(study.subject, verb).isdisjoint(names.split(" or "))
+
+
+def run_checks(study: Study, checks: Iterable[Declared]) -> None:
+    for declared in checks:
+        if declared.unless and has(study, declared.unless):
+            continue
+        if lacking := next((need for need in declared.needs if not has(study, need)), None):
+            study.lacks(declared.what, lacking, declared.essential)
+        else:
+            declared.run(study)
+
+
+def list_gaps(study: Study) -> None:
+    by_need = defaultdict(list)
+    for what, need, essential in study.lacking:
+        hint = study.subject.subject.hints.get(need.replace("visible", "takes"))
+        verb, _, names = need.partition(" ")
+        reason = _WORDS.get(need) or _REASONS[verb].format(names)
+        by_need[reason + (f" ({hint})" if hint else ""), essential].append(what)
+    for (reason, essential), whats in by_need.items():
+        study.found.skip(f"{listed(dict.fromkeys(whats))}, {reason}", essential)

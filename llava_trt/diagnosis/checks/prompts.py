@@ -1,0 +1,146 @@
+"""The prompt: its token ids or, where those are hidden, their number."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from llava_trt.diagnosis.asking.cases import Case
+from llava_trt.diagnosis.checks.inputs import Pair, output_pairs
+from llava_trt.diagnosis.checks.needs import check
+from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.checks.token_edits import Edit, edits, spelt_out
+from llava_trt.diagnosis.recording import input_steps
+from llava_trt.diagnosis.recording.input_steps import IMAGE
+from llava_trt.diagnosis.recording.traces import Record
+from llava_trt.diagnosis.reference import probes
+from llava_trt.diagnosis.stages import Span, Stage, in_order
+from llava_trt.diagnosis.wording import count, place
+
+SHOWN_PROMPTS = 3
+_TILING_FIX = "Make both sides cut images alike: give or leave out --no-tiling, or change the engine's tiling."
+
+
+class _Difference(NamedTuple):
+    where: str
+    edits: list[Edit]
+    lengths: str
+
+
+@check("token ids", "shows input_ids")
+def tokens(study: Study) -> None:
+    own_stages = "pipeline" in study.subject.shows
+    pairs = output_pairs(study, "input_ids")[::-1] if own_stages else list(_every_row(study))
+    if not pairs:
+        study.found.skip("token ids, which the engine showed for no row")
+        return
+    differences = [
+        _Difference(where, found, f"{len(got['token_ids'])} tokens against {len(expected['token_ids'])}")
+        for where, expected, got in pairs
+        if got.ok
+        and (found := edits(expected["token_ids"], got["token_ids"], not own_stages and _other_rows(expected, got)))
+    ]
+    failures = [f"For {where}, the engine raised {got.error}." for where, _, got in pairs if got.error]
+    wrong, speller = len(differences) + len(failures), study.pipeline.side if own_stages else study.reference.side
+    evidence = f"The token sequences are equal ({len(pairs)} compared)."
+    if wrong:
+        # Rows that differ in the same way are spelt out once.
+        kinds = {tuple(edit[1:3] for edit in one.edits): one for one in reversed(differences)}
+        examples = [
+            f"For {where}, the engine {spelt_out(found, study.reference.side, speller)}: {lengths}."
+            for where, found, lengths in [*kinds.values()][::-1][:SHOWN_PROMPTS]
+        ]
+        evidence = " ".join(
+            [f"The token sequences differ in {wrong} of {len(pairs)} compared.", *examples, *failures[:1]]
+        )
+    study.found.add("prompt", "token sequences", evidence, error=wrong)
+
+
+def _other_rows(expected: Record, got: Record) -> bool:
+    return expected["token_ids"].count(IMAGE) != got["token_ids"].count(IMAGE)
+
+
+def _every_row(study: Study) -> Iterator[Pair]:
+    """Such a subject tokenises for its own tiles. So the reference does too, and other tiles are judged apart."""
+    other_rows = []
+    for case in study.baseline.cases:
+        (got,), expected = study.subject.show("input_ids", case), study.reference.prompt_of(case)
+        if expected.ok and not got.unavailable:
+            if got.ok and _other_rows(expected, got):
+                retiled = _retiled(study, case, got)
+                other_rows.append((case, expected["token_ids"].count(IMAGE), got["token_ids"].count(IMAGE), retiled))
+                expected = retiled or expected
+            yield place(case.index), expected, got
+    if other_rows:
+        case, wanted, rows, retiled = other_rows[0]
+        evidence = f"For {place(case.index)}, the engine's prompt has {count(rows, 'image row')} and the reference's "
+        evidence += f"{wanted:,}{_in_tiles(study, rows - wanted)} ({count(len(other_rows), 'row')} like that)."
+        stage, span = ("preprocess", ()) if retiled else _image_span(study, rows - wanted)
+        fix = _TILING_FIX if stage == "preprocess" else None
+        study.found.add(stage, "image rows", evidence, error=len(other_rows), span=span, fix=fix)
+
+
+def _retiled(study: Study, case: Case, got: Record) -> Record | None:
+    """The reference's prompt for the grid of tiles that is nearest to the subject's prompt, if any gives its rows."""
+    layouts, per_tile = study.reference.layouts(case), study.reference.profile.rows_per_tile
+    if len(layouts) != 1 or not per_tile:
+        return None
+    (width, height, *_), slices = layouts[0]["layout"], got["token_ids"].count(IMAGE) // per_tile - 1
+    grids = [(rows, slices // rows) for rows in range(1, slices + 1) if slices % rows == 0] or [(0, 0)]
+    prompts = [
+        study.reference.side.run(input_steps.tokenize, case, [Record({"layout": [width, height, *grid]})])
+        for grid in grids
+    ]
+    fitting = [prompt for prompt in prompts if prompt.ok and not _other_rows(prompt, got)]
+    return min(fitting, key=lambda prompt: len(edits(prompt["token_ids"], got["token_ids"])), default=None)
+
+
+def _in_tiles(study: Study, extra: int) -> str:
+    tiles = round(extra / (study.reference.profile.rows_per_tile or float("inf")))
+    return f", which is {count(abs(tiles), 'tile')} {'more' if tiles > 0 else 'fewer'}" if tiles else ""
+
+
+def _image_span(study: Study, extra: int) -> tuple[Stage, Span]:
+    """Who can change the number of tokens that an image takes, and who most likely did."""
+    if abs(extra) >= (study.reference.profile.rows_per_tile or 1):
+        return "preprocess", in_order(["image", "preprocess", "prompt", "projector"])
+    return "prompt", in_order(["preprocess", "prompt", "vision", "projector"])
+
+
+@check("prompt token counts", "shows prompt_tokens", unless="shows input_ids")
+def counts(study: Study) -> None:
+    """Equal counts are not equal tokens, so this can only find a fault."""
+    asked = probes.standard(study.reference) if "requests" in study.subject.takes else []
+    expected = study.baseline.answers | probes.answers(study.reference.side, asked)
+    got = study.answers | {case: answer for case in asked if case in expected and (answer := study.alone(case))}
+    extra = {
+        case: answer.prompt_tokens - wanted
+        for case, answer in got.items()
+        if answer.prompt_tokens is not None and (wanted := expected[case].prompt_tokens)
+    }
+    if not extra:
+        study.found.skip("prompt token counts, which the engine did not give")
+        return
+    in_text = [case for case in extra if extra[case] and not case.conversation().images]
+    # What the text alone adds is not the image's doing.
+    usual, per_tile = extra[in_text[0]] if in_text else 0, study.reference.profile.rows_per_tile or 1
+    around_images = [case for case in extra if case.conversation().images and extra[case] != usual]
+    around_images = [case for case in around_images if not in_text or abs(extra[case] - usual) >= per_tile]
+
+    def account(cases: Sequence[Case], opening: str, ending: str = "") -> str:
+        given, wanted = got[cases[0]].prompt_tokens, expected[cases[0]].prompt_tokens
+        text = f"{opening}, the engine counts {given} prompt tokens where the reference has {wanted}{ending} "
+        return text + f"({len(cases)} of {count(len(extra), 'prompt')} differ)."
+
+    if in_text:
+        study.found.add("prompt", "token counts", account(in_text, "With no image"), error=len(in_text))
+    if around_images:
+        around_images.sort(key=lambda case: -abs(extra[case] - usual))
+        most = extra[around_images[0]] - usual
+        (stage, span), evidence = (
+            _image_span(study, most),
+            account(around_images, "With an image", _in_tiles(study, most)),
+        )
+        fix = _TILING_FIX if stage == "preprocess" else None
+        study.found.add(stage, "token counts", evidence, error=len(around_images), span=span, fix=fix)
+    if not (in_text or around_images):
+        evidence = f"Prompt token counts are equal ({len(extra)} compared), which does not make the tokens equal."
+        study.found.add("prompt", "token counts", evidence, error=0, decisive=False)

@@ -1,0 +1,74 @@
+"""transformers resizes with Pillow or with torchvision. Both are its own, so the reference uses the subject's."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from llava_trt.diagnosis.asking.cases import Case
+from llava_trt.diagnosis.checks.study import expected_answer, shown_before
+from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.recording.distances import answer_gap, tensor_distance
+from llava_trt.diagnosis.recording.routes import Flow
+from llava_trt.diagnosis.recording.sketch import PIXEL_TOLERANCE
+from llava_trt.diagnosis.reference import pictures, probes
+from llava_trt.diagnosis.subjects.pipeline import PipelineSubject
+from llava_trt.diagnosis.subjects.runner import Runner
+from llava_trt.engine.model import Model
+from llava_trt.numerics.floor import NOISE_MULTIPLE
+
+ROWS = 3
+# Float32 rounding alone moves the likeliest logits by less than this.
+_SAME_ODDS = 1e-4
+
+
+def with_same_resizer(subject: Runner, cases: Sequence[Case], found: Measurements) -> Runner:
+    reference = subject.reference
+    if not reference.profile.reads_images:
+        return subject
+    found.environment["reference"] = {**found.environment["reference"], "resizing with": "Pillow"}
+    if isinstance(subject.subject, PipelineSubject) and not subject.subject.has_callers_code:
+        return subject
+    if "requests" in subject.takes:
+        cases = probes.about(pictures.plain())
+    other = replace(reference, side=reference.side.under("with torchvision's resize", _with_torchvision))
+    twin, cases = replace(subject, reference=other), [case for case in cases if case.conversation().images][:ROWS]
+    if "pixel_values" in subject.shows:
+        same = _pixel_gap(subject, cases) > PIXEL_TOLERANCE >= _pixel_gap(twin, cases)
+    else:
+        same = (
+            _SAME_ODDS < (gap := _odds_gap(subject, cases)) < math.inf and NOISE_MULTIPLE * _odds_gap(twin, cases) < gap
+        )
+    if same:
+        found.note("The engine resizes images as transformers does with torchvision, so the reference did too.")
+        found.environment["reference"]["resizing with"] = "torchvision"
+    return twin if same else subject
+
+
+def _pixel_gap(subject: Runner, cases: Sequence[Case]) -> float:
+    gaps = []
+    for case in cases:
+        shown = shown_before(subject, case, ("rgb", "pixel_values"), {})
+        got = shown.pop("pixel_values", [])
+        pairs = zip(Flow(case, subject.reference.side, shown)["pixel_values"], got, strict=False)
+        gaps += [tensor_distance(*pair).relative if pair[0].ok else math.inf for pair in pairs]
+    return max(gaps, default=math.inf)
+
+
+def _odds_gap(subject: Runner, cases: Sequence[Case]) -> float:
+    if "requests" not in subject.takes or subject.shows.isdisjoint({"odds", "logits"}):
+        return math.inf
+    gaps = []
+    for case, own in probes.answers(subject.reference.side, cases).items():
+        got = subject.answer(case, probes.NEW_TOKENS)
+        expected = got and not got.error and expected_answer(subject, case, probes.NEW_TOKENS, own, ["input_ids"])
+        if got and expected and got.prompt_tokens in (None, expected.prompt_tokens):
+            gaps.append(answer_gap(expected, got))
+    return max((gap for gap in gaps if gap is not None), default=math.inf)
+
+
+@contextmanager
+def _with_torchvision(model: Model) -> Iterator[Model]:
+    from llava_trt.backends.hf.resizers import with_torchvision
+
+    yield replace(model, pipeline=with_torchvision(model.pipeline) or model.pipeline)

@@ -1,0 +1,121 @@
+"""What the checks of one diagnosis share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, cast
+
+from llava_trt.diagnosis.asking.cases import Case, Scorer
+from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.recording import language_steps
+from llava_trt.diagnosis.recording.distances import shared_columns
+from llava_trt.diagnosis.recording.routes import Flow, Values
+from llava_trt.diagnosis.recording.survey import Answer
+from llava_trt.diagnosis.recording.traces import Record
+from llava_trt.diagnosis.reference import probes
+from llava_trt.diagnosis.reference.baseline import Baseline, Passage
+from llava_trt.diagnosis.reference.checkpoint import Reference
+from llava_trt.diagnosis.reference.floors import Floors
+from llava_trt.diagnosis.stages import INPUT_POINTS, Stage, upstream
+from llava_trt.diagnosis.subjects.pipeline import PipelineSubject
+from llava_trt.diagnosis.subjects.runner import Runner
+from llava_trt.dtypes import Array
+from llava_trt.numerics.floor import NoiseFloor
+
+
+class Aligned(NamedTuple):
+    """Both sides on the same inputs."""
+
+    given: Values
+    """The reference's values, for the subject."""
+    reference: Flow
+    """The reference, from the subject's values where the subject cannot be given its own."""
+
+
+def shown_before(subject: Runner, case: Case, points: Iterable[str], given: Values) -> dict[str, list[Record]]:
+    """The subject's values at those of the points that it shows for this case."""
+    found = {point: subject.show(point, case, given) for point in points if point in subject.shows}
+    return {point: records for point, records in found.items() if not any(one.unavailable for one in records)}
+
+
+def expected_answer(subject: Runner, case: Case, budget: int, own: Answer, points: Iterable[str]) -> Answer | None:
+    """The reference's answer from the subject's values at these points. `own` is its answer from its own values."""
+    reference, known = subject.reference, shown_before(subject, case, points, {})
+    if "input_ids" in known and known["input_ids"][0].digest == reference.prompt_of(case).digest:
+        del known["input_ids"]
+    if not known:
+        return own
+    flow = Flow(case, reference.side, known)
+    answer = reference.side.run(language_steps.answer, case, flow.prompt, flow.embeds, budget)
+    return Answer(**answer.fields) if answer.ok and not answer["error"] else None
+
+
+@dataclass
+class Study:
+    reference: Reference
+    subject: Runner
+    baseline: Baseline
+    floors: Floors
+    answers: dict[Case, Answer]
+    """The subject's, to the rows that both sides were asked."""
+    flipped: list[Case]
+    """The flipped rows that are looked into."""
+    flows: list[Flow]
+    """The reference's, for the controls first, and then the rows that flipped or look suspect."""
+    sweep: list[Passage]
+    scorer: Scorer | None
+    found: Measurements
+    uncastable: set[Case] = field(default_factory=set)
+    """The reference's embeddings for these do not fit the subject's hand-over dtype."""
+    worst_passage: Passage | None = None
+    """The one on which prefill is furthest off, if that is beyond the noise."""
+    lacking: list[tuple[str, str, bool]] = field(default_factory=list)
+
+    def lacks(self, what: str, need: str, essential: bool = False) -> None:
+        self.lacking.append((what, need, essential))
+
+    def advice(self, topic: str, general: str) -> str:
+        """In the subject's own terms, if it has any."""
+        return self.subject.subject.advice.get(topic, general)
+
+    @property
+    def pipeline(self) -> PipelineSubject:
+        """For the checks that need one."""
+        return cast(PipelineSubject, self.subject.subject)
+
+    @property
+    def language_flows(self) -> list[Flow]:
+        """Those whose embeddings the subject's language model can be given."""
+        return [flow for flow in self.flows if flow.case not in self.uncastable]
+
+    @cached_property
+    def columns(self) -> Array:
+        return shared_columns(
+            self.reference.profile, self.pipeline.profile if "pipeline" in self.subject.shows else None
+        )
+
+    @cached_property
+    def probe_floor(self) -> NoiseFloor:
+        return probes.noise_floor(self.reference, self.floors)
+
+    def align(self, flow: Flow, point: str) -> Aligned:
+        """On the way to `point`, the subject is given all that it takes, and the reference all else that it shows."""
+        before = upstream(point)[0][:-1]
+        given = flow.at(source for source in before if source in self.subject.takes)
+        shown = shown_before(self.subject, flow.case, (source for source in before if source not in given), given)
+        return Aligned(given, Flow(flow.case, self.reference.side, {**given, **shown}) if shown else flow)
+
+    def expected(self, case: Case, own: Answer) -> Answer | None:
+        """What the reference answers from all that the subject shows of its own way to the language model."""
+        return expected_answer(self.subject, case, self.baseline.budget(case), own, INPUT_POINTS)
+
+    def alone(self, case: Case, given: Values | None = None) -> Answer | None:
+        return self.subject.answer(case, self.baseline.budget(case), given)
+
+    def agrees(self, case: Case, text: Record, scorer: Scorer | None = None) -> bool:
+        return text.ok and case.outcome(text["text"], scorer) == case.outcome(self.baseline.answers[case].text)
+
+    def at_fault(self, *stages: Stage) -> bool:
+        """Whether a check so far has found a fault in a span that holds one of these."""
+        faults = (check for check in self.found.checks if check.stage and check.unsettled)
+        return any(check.judgement == "fault" and not set(stages).isdisjoint(check.stages) for check in faults)

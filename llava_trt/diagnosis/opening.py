@@ -1,0 +1,101 @@
+"""Opens the two sides of a diagnosis, and makes the requests that both will get."""
+
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+from llava_trt.diagnosis.asking.arguments import Arguments
+from llava_trt.diagnosis.asking.cases import Case
+from llava_trt.diagnosis.asking.task import Task
+from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.recording.profile import Precision
+from llava_trt.diagnosis.recording.sides import Holder
+from llava_trt.diagnosis.recording.traces import Store
+from llava_trt.diagnosis.reference.checkpoint import Reference, find_source, open_reference
+from llava_trt.diagnosis.subjects.pipeline import PipelineSubject
+from llava_trt.diagnosis.subjects.protocol import Subject, check_abilities
+from llava_trt.diagnosis.subjects.runner import Runner
+from llava_trt.engine.cache import scratch_folder
+from llava_trt.engine.manifest import Source
+from llava_trt.engine.model import Model
+from llava_trt.errors import UserError, validated
+from llava_trt.options import LoadOptions
+from llava_trt.storage import expanded
+
+
+class Opened(NamedTuple):
+    subject: Runner
+    cases: list[Case]
+    precision: Precision
+    found: Measurements
+
+
+class Opener:
+    """Whatever it opens is closed with the stack."""
+
+    def __init__(self, arguments: Arguments, task: Task, stack: ExitStack) -> None:
+        self._arguments, self._task, self._stack = arguments, task, stack
+        self._scratch = Store(stack.enter_context(scratch_folder()))
+        self._traces = arguments.settings.traces and expanded(arguments.settings.traces)
+        self._named = arguments.reference and find_source(arguments.reference, self._traces, arguments.reading)
+        self._cluster = None
+        if arguments.cluster.ray is not None:
+            from llava_trt.diagnosis.distributed import open_cluster_survey
+
+            survey = open_cluster_survey(arguments.cluster, task.questions, arguments.settings.max_new_tokens)
+            self._cluster = stack.enter_context(survey)
+
+    def open(self) -> Opened:
+        subject = self._subject()
+        if isinstance(subject, PipelineSubject):
+            reference = self.reference(subject.source, subject.side.holder)
+            if reference.profile.reads_images != subject.profile.reads_images:
+                raise UserError("Only one of the model and the reference reads images. Choose another --reference.")
+        else:
+            reference = self.reference(None)
+        cases = self.cases(reference, subject)
+        if self._cluster and isinstance(subject, PipelineSubject):
+            subject.known_answers = self._cluster.survey(subject, cases)
+        precision = _precision(subject, self._arguments.loading)
+        found = Measurements(
+            model=subject.name,
+            engine=subject.label,
+            reference=reference.source.name,
+            environment={"engine": dict(subject.environment), "reference": reference.profile.environment},
+            floor=precision.name,
+        )
+        if not (subject.dtype or self._arguments.loading.dtype):
+            found.skip("drift smaller than bfloat16's rounding (give the engine's --dtype)")
+        return Opened(Runner(subject, reference, self._scratch), cases, precision, found)
+
+    def reference(self, own: Source | None, rival: Holder | None = None) -> Reference:
+        """`own` is the checkpoint that the subject was made from, if that is known."""
+        arguments = self._arguments
+        loaded = arguments.reference if isinstance(arguments.reference, Model) else None
+        source = self._named or own or find_source(arguments.model, self._traces, arguments.reading)
+        opened = open_reference(source, loaded, arguments.loading, self._traces, self._scratch, rival)
+        return self._stack.enter_context(opened)
+
+    def cases(self, reference: Reference, subject: Subject | None = None) -> list[Case]:
+        cases = self._task.cases(reference.profile, subject)
+        if self._cluster:
+            self._cluster.record(reference, cases)
+        return cases
+
+    def _subject(self) -> Subject:
+        model, kind = self._arguments.model, self._arguments.kind
+        if isinstance(model, Subject):
+            subject = model
+        else:
+            own = self._arguments.own_options
+            opened = kind(model, **own) if kind else PipelineSubject(model, self._arguments.loading, self._scratch)
+            subject = self._stack.enter_context(closing(opened))
+        check_abilities(subject)
+        return subject
+
+
+def _precision(subject: Subject, options: LoadOptions) -> Precision:
+    """What the user says counts first. With no word from anyone, it is the roughest that a healthy engine uses."""
+    said = {} if isinstance(subject, PipelineSubject) else options.model_dump(exclude_none=True)
+    dtype = said.get("dtype") or subject.dtype or "bfloat16"
+    others = {name: said.get(name) or getattr(subject, name) or dtype for name in ("vision_dtype", "embeds_dtype")}
+    return validated(Precision, {"dtype": dtype, **others}, "subject's")

@@ -1,0 +1,1 @@
+"""Running a step on a model in this process, and keeping what it gave."""

@@ -1,0 +1,110 @@
+"""What a model in this process says about itself, and how transformers is made to compute at its precision."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any
+
+from llava_trt.backends.base import BuildSettings
+from llava_trt.checkpoint.description import ModelDescription
+from llava_trt.diagnosis.recording.sides import torch_model
+from llava_trt.engine.model import Model
+from llava_trt.language.request import Capability
+from llava_trt.language.sampling import Sampling
+from llava_trt.numerics.floor import floor_dtypes
+from llava_trt.options import DType, Frozen
+from llava_trt.stages import TappedTower
+
+
+class Precision(Frozen):
+    """The dtypes whose rounding counts as noise."""
+
+    dtype: DType
+    vision_dtype: DType
+    embeds_dtype: DType
+
+    @property
+    def name(self) -> str:
+        return f"{self.dtype} with {self.vision_dtype} vision, handed over as {self.embeds_dtype}"
+
+    @contextmanager
+    def applied(self, reference: Model) -> Iterator[Model]:
+        """The float32 reference at the other precision, whose distance from float32 is the floor."""
+        from llava_trt.backends.hf.precision import computing_in
+
+        others = [(set(floor_dtypes(dtype)) - {"float32"}).pop() for dtype in (self.dtype, self.vision_dtype)]
+        with computing_in(torch_model(reference), *others):
+            yield replace(reference, pipeline=replace(reference.pipeline, embeds_dtype=self.embeds_dtype))
+
+
+class Profile(Frozen):
+    settings: BuildSettings
+    description: ModelDescription
+    sampling: Sampling
+    embeds_dtype: DType
+    capabilities: frozenset[Capability]
+    tower_taps: bool
+    is_transformers: bool
+    max_seq_len: int
+    max_batch_size: int
+    vocab_size: int
+    tokenizer_size: int
+    environment: dict[str, str]
+
+    @property
+    def precision(self) -> Precision:
+        settings = self.settings
+        return Precision(dtype=settings.dtype, vision_dtype=settings.vision_dtype, embeds_dtype=self.embeds_dtype)
+
+    @property
+    def reads_images(self) -> bool:
+        return self.description.vision is not None
+
+    @property
+    def placeholder(self) -> str | None:
+        return self.description.vision.placeholder if self.description.vision else None
+
+    @property
+    def placeholder_id(self) -> int | None:
+        return self.description.vision.placeholder_id if self.description.vision else None
+
+    @property
+    def rows_per_tile(self) -> int | None:
+        return self.description.vision.rows_per_tile if self.description.vision else None
+
+    @property
+    def tile_size(self) -> int | None:
+        return self.description.vision.tower.image_size if self.description.vision else None
+
+    @property
+    def max_positions(self) -> int:
+        return self.description.decoder.max_positions
+
+    @property
+    def label(self) -> str:
+        settings = self.settings
+        stored = settings.backend == "onnx" and settings.dtype != "float32"
+        parts = [settings.backend, settings.dtype + (" (storage only)" if stored else "")]
+        parts += [f"{settings.weights} decoder"] * bool(settings.weights)
+        parts += [f"{settings.vision_weights} tower"] * bool(settings.vision_weights)
+        return ", ".join(parts)
+
+
+def profile(model: Model) -> dict[str, Any]:
+    pipeline, limits = model.pipeline, model.pipeline.language.limits
+    libraries = {name: version(name) for name in ("transformers", "torch", "pillow")}
+    return {
+        "settings": model.settings.model_dump(mode="json"),
+        "description": model.description and model.description.model_dump(mode="json"),
+        "sampling": pipeline.sampling.model_dump(mode="json"),
+        "embeds_dtype": pipeline.embeds_dtype,
+        "capabilities": sorted(pipeline.language.capabilities),
+        "tower_taps": isinstance(pipeline.vision, TappedTower),
+        "is_transformers": torch_model(model) is not None,
+        "max_seq_len": limits.max_seq_len,
+        "max_batch_size": limits.max_batch_size,
+        "vocab_size": limits.vocab_size,
+        "tokenizer_size": model.tokenizer.get_vocab_size(),
+        "environment": model.manifest.environment if model.manifest else libraries,
+    }

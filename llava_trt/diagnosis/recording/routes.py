@@ -1,0 +1,59 @@
+"""A case's way through the stages before the language model, on a model in this process."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from llava_trt.diagnosis.asking.cases import Case
+from llava_trt.diagnosis.recording import input_steps as steps
+from llava_trt.diagnosis.recording.sides import Side, Step
+from llava_trt.diagnosis.recording.traces import Record
+
+# At each point, a record for each image, or one for the prompt.
+Values = Mapping[str, Sequence[Record]]
+PER_IMAGE = ("rgb", "pixel_values", "tower_output", "image_embeds")
+
+
+class Flow:
+    """Each value is computed when it is first asked for, from the `known` ones where it can be."""
+
+    def __init__(self, case: Case, side: Side, known: Values | None = None) -> None:
+        self.case, self.side = case, side
+        self._values = {point: list(records) for point, records in (known or {}).items()}
+
+    def __getitem__(self, point: str) -> list[Record]:
+        if point not in self._values:
+            step, calls = self._calls(point)
+            self._values[point] = [self.side.run(step, *inputs) for inputs in calls]
+        return self._values[point]
+
+    def at(self, points: Iterable[str]) -> dict[str, list[Record]]:
+        return {point: self[point] for point in points}
+
+    @property
+    def prompt(self) -> Record:
+        return self["input_ids"][0]
+
+    @property
+    def embeds(self) -> Record:
+        return self["inputs_embeds"][0]
+
+    def _calls(self, point: str) -> tuple[Step, list[tuple[Any, ...]]]:
+        """A point's step, and the inputs of each of its calls."""
+        match point:
+            case "rgb":
+                return steps.decode, [(file,) for file in self.case.conversation().images]
+            case "pixel_values":
+                return steps.preprocess, [(image, len(self["rgb"]) > 1) for image in self["rgb"]]
+            case "input_ids":
+                return steps.tokenize, [(self.case, self["pixel_values"])]
+            case "tower_output":
+                return steps.encode, [(pixels,) for pixels in self["pixel_values"]]
+            case "image_embeds":
+                return steps.project, list(zip(self["tower_output"], self["pixel_values"], strict=True))
+            case "text_embeds":
+                return steps.embed, [(self.prompt,)]
+            case "spliced":
+                return steps.splice, [(self.prompt, self["text_embeds"][0], self["image_embeds"])]
+            case "inputs_embeds":
+                return steps.cast, [(self["spliced"][0],)]
+        raise KeyError(point)

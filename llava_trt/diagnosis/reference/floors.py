@@ -1,0 +1,128 @@
+"""The noise floors: the same steps on the same inputs, by transformers at the engine's precision."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from llava_trt.diagnosis.recording import language_steps
+from llava_trt.diagnosis.recording.distances import LogitDistance, logit_distance, tensor_distance
+from llava_trt.diagnosis.recording.profile import Precision
+from llava_trt.diagnosis.recording.routes import Flow
+from llava_trt.diagnosis.recording.sides import Side, torch_model
+from llava_trt.diagnosis.recording.traces import Record
+from llava_trt.diagnosis.reference.baseline import Baseline, Passage
+from llava_trt.diagnosis.stages import INPUT_POINTS, upstream
+from llava_trt.engine.model import Model
+from llava_trt.errors import NumericalError, UserError
+from llava_trt.numerics.floor import MIN_RELATIVE_ERROR, NoiseFloor
+from llava_trt.progress import progress
+
+SAMPLE = 3
+# A trained tower has a few patches that magnify rounding, and the sample's images may hold none of them.
+TOWER_ROW_MULTIPLE = 10
+_OVERFLOWED = LogitDistance([], [], math.inf, math.inf, 0, math.inf, 1)
+
+
+@dataclass(frozen=True)
+class Floor:
+    relative: NoiseFloor
+    worst_row: NoiseFloor
+
+    @classmethod
+    def of(cls, errors: Sequence[tuple[float, float]], positions: int = 0) -> "Floor":
+        """From each sample's relative error and worst row."""
+        return cls(*(NoiseFloor.of_relative_error(max(column), positions) for column in zip(*errors, strict=True)))
+
+    @classmethod
+    def of_tower(cls, errors: Sequence[tuple[float, float]]) -> "Floor":
+        floor = cls.of(errors)
+        return cls(floor.relative, NoiseFloor(floor.worst_row.measured, TOWER_ROW_MULTIPLE * floor.relative.value))
+
+    def applied(self, relative: float, worst_row: float) -> dict[str, Any]:
+        """The fields by which a `Check` is judged."""
+        return {"error": relative, "floor": self.relative, "worst_row": (worst_row, self.worst_row)}
+
+
+class Floors:
+    def __init__(self, baseline: Baseline, flows: Sequence[Flow], precision: Precision) -> None:
+        self.precision = precision
+        self.side = baseline.side.under(precision.name, precision.applied)
+        self._baseline, self._flows = baseline, flows[:SAMPLE]
+        self._distances: dict[Passage, LogitDistance | None] = {}
+        passages = [baseline.passage(flow) for flow in self._flows]
+        with progress("Measuring the noise floor"):
+            self.samples = [sample for passage in passages if (sample := self.of_passage(passage))]
+            if not self.samples:
+                raise UserError(
+                    f"The traces have no noise floor for {precision.name}, and the reference cannot run here. "
+                    "Record them again with the engine's --dtype, --vision-dtype and --embeds-dtype."
+                )
+            self._whole = self.samples + self._from_pixels(passages)
+        minimum = MIN_RELATIVE_ERROR * max(sample.largest_logit for sample in self._whole)
+        self.logit_noise = NoiseFloor(max(sample.largest_change for sample in self._whole), minimum)
+        """The largest change in one logit."""
+
+    def of_span(self, point: str, visible: Collection[str]) -> Floor | None:
+        """For a tensor that is computed from the nearest visible points. None if it cannot be measured here."""
+        passed, errors = upstream(point, visible)[0], []
+        inputs = [source for source in upstream(point)[0] if source not in passed]
+        for flow in self._flows:
+            rough = self._rough(Flow(flow.case, self.side, flow.at(inputs)), passed)
+            pairs = zip(flow[point], rough[point], strict=True)
+            errors += [tensor_distance(*pair) for pair in pairs if not pair[1].unavailable]
+        floor_of = Floor.of_tower if "tower_output" in passed else Floor.of
+        return floor_of([(error.relative, error.worst_row_error) for error in errors]) if errors else None
+
+    def of_passage(self, passage: Passage) -> LogitDistance | None:
+        """None if the reference cannot measure it here."""
+        if passage not in self._distances:
+            self._distances[passage] = self._distance(passage, self.side, passage.prompt, passage.embeds)
+        return self._distances[passage]
+
+    def language(self, positions: int, own: LogitDistance | None = None, with_tower: bool = False) -> Floor:
+        samples = [*(self._whole if with_tower else self.samples), *filter(None, [own])]
+        return Floor.of([(sample.relative, sample.worst_row) for sample in samples], positions)
+
+    def rounded_activations(self) -> LogitDistance | None:
+        """What rounding each product's input to 8 bits does to the reference. It magnifies any other rounding."""
+        passage = self._baseline.passage(self._flows[0])
+        side = self._baseline.side.under("with 8-bit activations", _rounding_activations)
+        return self._distance(passage, side, passage.prompt, passage.embeds)
+
+    def overflowed(self, error: str | None) -> bool:
+        """Overflow is a result: nothing is then known to be noise. Any other failure leaves no floor to judge by."""
+        if error and not error.startswith(NumericalError.__name__):
+            raise UserError(
+                f"transformers failed while measuring the noise floor for {self.precision.name} ({error}). "
+                "Run the reference with --device cpu, or record its traces elsewhere with --record-only."
+            )
+        return error is not None
+
+    def _from_pixels(self, passages: Sequence[Passage]) -> list[LogitDistance]:
+        """A 16-bit tower's rounding reaches the logits too."""
+        if self.precision.vision_dtype == "float32":
+            return []
+        roughs = [self._rough(Flow(flow.case, self.side), INPUT_POINTS) for flow in self._flows]
+        pairs = zip(passages, roughs, strict=True)
+        return list(filter(None, (self._distance(one, self.side, two.prompt, two.embeds) for one, two in pairs)))
+
+    def _rough(self, flow: Flow, points: Iterable[str]) -> Flow:
+        for record in (record for point in points for record in flow[point]):
+            self.overflowed(record.error)
+        return flow
+
+    def _distance(self, passage: Passage, side: Side, prompt: Record, embeds: Record) -> LogitDistance | None:
+        rough = side.run(language_steps.prefill_path, prompt, embeds, passage.token_ids)
+        if rough.blocked or self.overflowed(rough.error):
+            return _OVERFLOWED
+        return logit_distance(passage.expected, [(rough, range(passage.length))]) if rough.ok else None
+
+
+@contextmanager
+def _rounding_activations(model: Model) -> Iterator[Model]:
+    from llava_trt.backends.hf.precision import int8_activations
+
+    with int8_activations(torch_model(model), "int4", None):
+        yield model

@@ -1,0 +1,73 @@
+"""Questions of our own, which tell hidden stages apart: with no image, a featureless one, and a drawing."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from llava_trt.diagnosis.asking.cases import Case, prompt_case
+from llava_trt.diagnosis.recording import language_steps
+from llava_trt.diagnosis.recording.distances import answer_gap
+from llava_trt.diagnosis.recording.sides import Side, Unavailable
+from llava_trt.diagnosis.recording.survey import Answer
+from llava_trt.diagnosis.reference import pictures
+from llava_trt.diagnosis.reference.baseline import recorded_survey
+from llava_trt.diagnosis.reference.checkpoint import Reference
+from llava_trt.diagnosis.reference.floors import Floors
+from llava_trt.numerics.floor import NoiseFloor
+from llava_trt.prompt.conversation import Conversation, Message
+from llava_trt.vision.pixels import ImageFile
+
+QUESTIONS = ("Describe the colours that you see.", "What is the first thing to notice?", "Name three shapes.")
+NEW_TOKENS = 4
+
+
+def _probe(conversation: Conversation) -> Case:
+    return prompt_case(conversation, "probe", NEW_TOKENS)
+
+
+@cache
+def about(image: ImageFile | None) -> list[Case]:
+    images = (image,) if image else ()
+    return [_probe(Conversation((Message("user", (*images, question)),))) for question in QUESTIONS]
+
+
+def standard(reference: Reference) -> list[Case]:
+    images = [pictures.flat(), pictures.plain()] if reference.profile.reads_images else []
+    return [case for image in (None, *images) for case in about(image)]
+
+
+def long_text(reference: Reference, tokens: int) -> list[Case]:
+    """Empty if the reference cannot make it here."""
+    filler = reference.side.run(language_steps.filler, tokens)
+    text = reference.text_of(filler["token_ids"]) if filler.ok else None
+    return [_probe(Conversation((Message("user", (text.strip(),)),)))] if text else []
+
+
+def without_images(case: Case) -> Case:
+    conversation = case.conversation()
+    turns = [
+        replace(turn, parts=tuple(part for part in turn.parts if isinstance(part, str)) or ("",))
+        for turn in conversation.messages
+    ]
+    return _probe(replace(conversation, messages=tuple(turns)))
+
+
+def answers(side: Side, cases: Sequence[Case]) -> dict[Case, Answer]:
+    """Empty if the reference would have to run, and cannot."""
+    try:
+        return recorded_survey(side, cases, lambda _: NEW_TOKENS, "Recording the reference's replies to the probes")
+    except Unavailable:
+        return {}
+
+
+def noise_floor(reference: Reference, floors: Floors) -> NoiseFloor:
+    """For the gap between two answers' likeliest logits, measured in that same way."""
+    cases = standard(reference)
+    expected, rough = answers(reference.side, cases), answers(floors.side, cases)
+    gaps = [
+        math.inf if floors.overflowed(rough[case].error) else answer_gap(expected[case], rough[case]) or 0
+        for case in rough
+        if case in expected and not expected[case].error
+    ]
+    return NoiseFloor(max(gaps), floors.logit_noise.minimum) if gaps else floors.logit_noise

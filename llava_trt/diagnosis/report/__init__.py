@@ -1,0 +1,1 @@
+"""A judged diagnosis in words, as JSON and as a page."""

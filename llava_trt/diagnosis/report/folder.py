@@ -1,0 +1,37 @@
+"""The report's folder."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from llava_trt.diagnosis.asking.settings import MEASUREMENTS_FILE, REPORT_FILE, RESULT_FILE
+from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.errors import UserError
+from llava_trt.storage import write_text
+
+
+def prepare_folder(folder: Path) -> None:
+    """Find out now, and not after the run, that the report cannot be written."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Give -o a folder.")
+    taken = [path for name in (MEASUREMENTS_FILE, RESULT_FILE, REPORT_FILE) if (path := folder / name).exists()]
+    if taken and not _holds_a_diagnosis(folder):
+        raise UserError(f"{taken[0]} is not from a diagnosis, and would be lost. Give -o another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise UserError(f"Cannot write to {folder}. Give -o another folder.")
+
+
+def _holds_a_diagnosis(folder: Path) -> bool:
+    """The measurements are written first, so they vouch for the other files."""
+    try:
+        return {"format_version", "checks"} <= json.loads((folder / MEASUREMENTS_FILE).read_bytes()).keys()
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return False
+
+
+def write_report(folder: Path, found: Measurements, fields: dict[str, Any], page: str) -> None:
+    write_text(folder / MEASUREMENTS_FILE, found.model_dump_json(indent=1) + "\n")
+    write_text(folder / RESULT_FILE, json.dumps(fields, indent=1) + "\n")
+    write_text(folder / REPORT_FILE, page)

@@ -1,0 +1,78 @@
+"""The report: one HTML file with no script and no outside asset."""
+
+import base64
+import io
+from collections.abc import Sequence
+from functools import cache
+
+import jinja2
+
+from llava_trt import __version__
+from llava_trt.diagnosis import wording
+from llava_trt.diagnosis.asking.cases import Case
+from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.report import charts, summary
+from llava_trt.diagnosis.verdict import Judged
+from llava_trt.numerics.floor import FAULT_MULTIPLE, NOISE_MULTIPLE
+from llava_trt.options import LoadOptions
+from llava_trt.vision.decode import decode_image
+from llava_trt.vision.pixels import ImageFile
+
+SHOWN_FLIPS = 500
+THUMBNAIL = (240, 240)
+# Control characters and lone surrogates are not valid in a page, and direction marks would reorder its text.
+_UNSAFE = dict.fromkeys(
+    [
+        *range(9),
+        *range(11, 32),
+        *range(0x7F, 0xA0),
+        *range(0x202A, 0x202F),
+        *range(0x2066, 0x206A),
+        *range(0xD800, 0xE000),
+    ],
+    "\ufffd",
+)
+
+
+def render(found: Measurements, judged: Judged, cases: Sequence[Case], options: LoadOptions) -> str:
+    by_index, thumbnails = {case.index: case for case in cases}, dict[str, str]()
+
+    def pictures(case: Case) -> list[str]:
+        files = case.conversation().images
+        thumbnails.update({file.digest: _thumbnail(file, options) for file in files if file.digest not in thumbnails})
+        return [thumbnails[file.digest] for file in files]
+
+    confident_first = sorted(found.flips, key=lambda flip: -(flip.margin if flip.margin is not None else float("inf")))
+    page = _template().render(
+        found=found,
+        judged=judged,
+        summary=summary,
+        layout=charts,
+        charts=[chart for chart in map(charts.lay_out, found.curves) if chart],
+        flips=[(flip, pictures(by_index[flip.index])) for flip in confident_first[:SHOWN_FLIPS]],
+        pairings={(pairing.embeds, pairing.language): pairing for pairing in found.injection},
+        multiples=(NOISE_MULTIPLE, FAULT_MULTIPLE),
+        version=__version__,
+    )
+    return page.translate(_UNSAFE)
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("llava_trt.diagnosis.report", "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"number": wording.number, "counted": wording.count, "place": wording.place}
+    environment.filters["points"] = lambda points: " ".join(f"{x},{y}" for x, y in points)
+    return environment.get_template("report.html")
+
+
+def _thumbnail(file: ImageFile, options: LoadOptions) -> str:
+    image, buffer = decode_image(file, options.max_image_bytes, options.max_image_pixels), io.BytesIO()
+    image.thumbnail(THUMBNAIL)
+    image.save(buffer, "JPEG", quality=80)
+    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"

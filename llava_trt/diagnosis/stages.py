@@ -1,0 +1,179 @@
+"""The one table of stages. Checks, swaps, the verdict and the page all read it.
+
+    images -> rgb -> pixel_values -> tower_output -> image_embeds --+
+                                                                    +-> inputs_embeds -> logits -> output_ids -> text
+    messages -> input_ids -> text_embeds ---------------------------+
+
+Each arrow is a link, and each name a point. The stages between two points that a subject shows or takes are a span.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Stage = Literal[
+    "image",
+    "preprocess",
+    "prompt",
+    "vision",
+    "projector",
+    "splice",
+    "language",
+    "prefill",
+    "decode",
+    "batching",
+    "sampling",
+    "detokenize",
+    "scoring",
+]
+Span = tuple[Stage, ...]
+
+
+@dataclass(frozen=True)
+class Link:
+    inputs: tuple[str, ...]
+    output: str
+    noun: str
+    comparison: Literal["exact", "tensor", "logits", "replay"]
+    """Value for value; up to rounding; as logits; or by running the reference's stage on the subject's input."""
+
+
+@dataclass(frozen=True)
+class StageFacts:
+    links: tuple[Link, ...]
+    agrees: str
+    """What was found to agree, if the stage does."""
+    swap: str
+    """What it means to take the stage from the reference."""
+    advice: str
+    """It holds for any engine, so it names no flag."""
+
+
+_LANGUAGE_SWAP = "With transformers' language model in its place"
+TABLE: dict[Stage, StageFacts] = {
+    "image": StageFacts(
+        (Link(("images",), "rgb", "decoded images", "exact"),),
+        "",
+        "With transformers' decoded images",
+        "Decode as a viewer does: apply the EXIF rotation, lay transparency on white, and convert to RGB.",
+    ),
+    "preprocess": StageFacts(
+        (Link(("rgb",), "pixel_values", "pixel tensors", "exact"),),
+        "pixels",
+        "With transformers' pixels",
+        "Compare the resize filter, padding, crop, tiling and normalisation with preprocessor_config.json.",
+    ),
+    "prompt": StageFacts(
+        (Link(("messages", "pixel_values"), "input_ids", "token sequences", "exact"),),
+        "tokens",
+        "With transformers' tokens",
+        "Render the checkpoint's own chat template, and add special tokens once.",
+    ),
+    "vision": StageFacts(
+        (Link(("pixel_values",), "tower_output", "tower features", "tensor"),),
+        "tower features",
+        "With transformers' tower in its place",
+        "Check the tower's weights, which of its layers gives the features, and whether the class token is dropped.",
+    ),
+    "projector": StageFacts(
+        (Link(("tower_output",), "image_embeds", "projected rows", "tensor"),),
+        "projected rows",
+        "With transformers' projector in its place",
+        "Check the projector's weights and activation, and the order in which patches are joined.",
+    ),
+    "splice": StageFacts(
+        (
+            Link(("input_ids", "text_embeds", "image_embeds"), "spliced", "spliced embeddings", "tensor"),
+            Link(("spliced",), "inputs_embeds", "prompt embeddings", "tensor"),
+        ),
+        "the splice",
+        "With transformers' splice in its place",
+        "Check that image rows replace exactly the placeholders, and that the embeddings' dtype can hold them.",
+    ),
+    "language": StageFacts(
+        (
+            Link(("input_ids",), "text_embeds", "token embeddings", "tensor"),
+            Link(("inputs_embeds",), "logits", "logits", "logits"),
+        ),
+        "raw logits",
+        _LANGUAGE_SWAP,
+        "Compare the language model's config and weights with the checkpoint's, and look at its first layer to drift.",
+    ),
+    # The next three are ways through the link from embeddings to logits.
+    "prefill": StageFacts(
+        (),
+        "",
+        _LANGUAGE_SWAP,
+        "Look at the context phase: its attention kernel, its chunks, and which row gives the last logits.",
+    ),
+    "decode": StageFacts(
+        (),
+        "",
+        _LANGUAGE_SWAP,
+        "Look at the KV cache: its dtype, the position of each new token, and the generation kernel.",
+    ),
+    "batching": StageFacts(
+        (),
+        "batches and caches",
+        "With each row run alone",
+        "Run one request at a time with the prefix and image caches off, then add each back.",
+    ),
+    "sampling": StageFacts(
+        (Link(("logits",), "output_ids", "chosen tokens", "replay"),),
+        "the sampler",
+        "With tokens chosen as transformers chooses them",
+        "Pass every generation setting to the runtime, which may have defaults of its own.",
+    ),
+    "detokenize": StageFacts(
+        (Link(("output_ids",), "text", "texts", "replay"),),
+        "text",
+        "With transformers' detokeniser in its place",
+        "Decode the reply as a whole, and hold back a character until its last token has come.",
+    ),
+    "scoring": StageFacts(
+        (Link(("text",), "letter", "letters", "replay"),),
+        "",
+        "With the standard scorer in its place",
+        "Score both sides' replies with `llava-trt score`.",
+    ),
+}
+
+STAGES: Span = tuple(TABLE)
+# A cache cannot pass from one side to the other, so these three are swapped as one.
+LANGUAGE_STAGES: Span = ("language", "prefill", "decode")
+IMAGE_STAGES: Span = ("image", "preprocess", "vision", "projector")
+LINKS = {link.output: link for facts in TABLE.values() for link in facts.links}
+STAGE_OF: dict[str, Stage] = {link.output: stage for stage, facts in TABLE.items() for link in facts.links}
+
+
+def in_order(stages: Iterable[Stage]) -> Span:
+    return tuple(sorted(set(stages), key=STAGES.index))
+
+
+def upstream(point: str, stops: Collection[str] = ()) -> tuple[list[str], list[str]]:
+    """Walk back from `point` as far as `stops`. Gives the points passed, ending in itself, and the stops met."""
+    passed: list[str] = []
+    met: list[str] = []
+
+    def visit(at: str) -> None:
+        for source in LINKS[at].inputs:
+            if source in LINKS and source not in (*passed, *met):
+                (met.append if source in stops else visit)(source)
+        passed.append(at)
+
+    visit(point)
+    return passed, met
+
+
+def span_of(point: str, visible: Collection[str]) -> Span:
+    """The stages that lie between `point` and the nearest visible points before it."""
+    return in_order(STAGE_OF[passed] for passed in upstream(point, visible)[0])
+
+
+def within_rounding(span: Span) -> Span:
+    """Those of a span that agree if its end does. A small difference in an exact stage can hide below the floor."""
+    return tuple(stage for stage in span if all(link.comparison != "exact" for link in TABLE[stage].links))
+
+
+# The points up to the language model, each after those that it is made from.
+INPUT_POINTS = tuple(upstream("inputs_embeds")[0])

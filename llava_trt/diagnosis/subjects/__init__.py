@@ -1,0 +1,1 @@
+"""What can be diagnosed: the protocol, how it is driven, and a file for each kind."""

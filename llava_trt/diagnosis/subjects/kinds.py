@@ -1,0 +1,27 @@
+"""Finds the kind of subject that a name means."""
+
+from importlib.metadata import entry_points
+
+from llava_trt.diagnosis.subjects.protocol import Subject
+from llava_trt.diagnosis.subjects.server import ServerSubject
+from llava_trt.errors import UserError, first_line
+
+ENTRY_POINT = "llava_trt.subjects"
+
+
+def kind_of(name: str) -> type[Subject] | None:
+    """None for a name that `load` takes."""
+    if ServerSubject.recognises(name):
+        return ServerSubject
+    for entry in sorted(entry_points(group=ENTRY_POINT), key=lambda entry: entry.name):
+        try:
+            kind = entry.load()
+            if kind.recognises(name):
+                return kind
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(
+                f"The plug-in {entry.name} ({entry.value}) is broken: {first_line(error)}. Update or uninstall it."
+            ) from error
+    return None

@@ -1,0 +1,92 @@
+"""A server, with as much as its dialect shows and takes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llava_trt.client.chat import RequestFailed
+from llava_trt.client.completion import Completion, PromptIds
+from llava_trt.client.dialects import Unsupported, dialect_of
+from llava_trt.client.options import ServerOptions, is_url
+from llava_trt.client.server import Server
+from llava_trt.diagnosis.recording.failures import Failed
+from llava_trt.diagnosis.subjects.protocol import Query, Subject
+from llava_trt.errors import validated
+from llava_trt.multiple_choice.remote import to_response
+from llava_trt.prompt.conversation import Conversation
+
+
+class ServerSubject(Subject):
+    options = frozenset(ServerOptions.model_fields)
+    raw_prompts = False
+
+    @classmethod
+    def recognises(cls, name: str) -> bool:
+        return is_url(name)
+
+    def __init__(self, name: str, **options: Any) -> None:
+        self._server = server = Server(name, validated(ServerOptions, options, "option"))
+        try:
+            self._dialect = dialect = dialect_of(server)
+        except BaseException:
+            server.close()
+            raise
+        self.name, self.label = server.url, ", ".join(filter(None, [dialect.name, dialect.weights]))
+        self.shows = dialect.shows | {"text", "odds", "prompt_tokens"}
+        self.takes = dialect.takes | {"requests"}
+        self.dtype, self.rounds_activations = dialect.dtype, dialect.weights is not None
+        self.concurrency, self.hints, self.advice = server.options.concurrency, dialect.hints, dialect.advice
+        self._prompts: dict[str, PromptIds | None] = {}
+
+    def nearest(self, conversation: Conversation) -> Conversation:
+        return self._server.nearest(conversation)
+
+    def show(self, point: str, query: Query) -> Any:
+        try:
+            if point == "prompt_odds":
+                odds = self._dialect.chat(query.case.conversation(), 1, prompt_odds=True).prompt_odds
+                return {at: [token.logprob for token in odds[at]] for at in query.positions if at in odds} or None
+            if query.case.digest not in self._prompts:
+                self._chat(query)
+        except (RequestFailed, Unsupported):  # A refusal says nothing about the stage that was asked for.
+            return None
+        return self._prompts[query.case.digest]
+
+    def reply(self, query: Query) -> dict[str, Any] | None:
+        try:
+            completion = self._route(query)()
+        except Unsupported:
+            return None
+        except RequestFailed as error:
+            raise Failed(str(error)) from None
+        odds = [(place.chosen.logprob, [token.logprob for token in place.top]) for place in completion.positions]
+        return {
+            "text": completion.text,
+            "output_ids": completion.output_ids or None,
+            "odds": odds,
+            "letters": to_response(completion, list(query.case.row.options)).logprobs,
+            "prompt_tokens": completion.prompt_tokens,
+            "ran": completion.prompt if "input_ids" in query.given else None,
+        }
+
+    def close(self) -> None:
+        self._server.close()
+
+    def notes(self) -> list[str]:
+        return list(self._server.concessions)
+
+    def gaps(self) -> list[str]:
+        return ["streaming, and lengths beyond those of the rows"]
+
+    def _route(self, query: Query) -> Callable[[], Completion]:
+        given, budget = query.given, query.max_new_tokens
+        if "inputs_embeds" in given:
+            token_ids = query.records["input_ids"][0]["token_ids"] if "input_ids" in query.records else []
+            return lambda: self._dialect.from_embeds(given["inputs_embeds"], token_ids, budget)
+        if "input_ids" in given:
+            return lambda: self._dialect.from_ids(given["input_ids"], query.case.conversation().images, budget)
+        return lambda: self._chat(query)
+
+    def _chat(self, query: Query) -> Completion:
+        completion = self._dialect.chat(query.case.conversation(), query.max_new_tokens)
+        self._prompts.setdefault(query.case.digest, completion.prompt)
+        return completion
