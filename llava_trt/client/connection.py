@@ -1,5 +1,6 @@
 """HTTP to a server: its URL, its key, its model, and further tries."""
 
+import logging
 import os
 import random
 import threading
@@ -11,9 +12,11 @@ from urllib.parse import urlsplit
 import httpx2
 
 from llava_trt.client.chat import RequestFailed
-from llava_trt.client.network import http_client
+from llava_trt.client.network import http_client, is_this_machine
 from llava_trt.client.options import ServerOptions
 from llava_trt.errors import UserError, first_line
+
+logger = logging.getLogger(__name__)
 
 LONGEST_WAIT = 600
 FIRST_WAIT = 0.5
@@ -27,10 +30,7 @@ class Connection:
     def __init__(self, url: str, options: ServerOptions | None = None) -> None:
         self.options = options = options or ServerOptions()
         self.url = _base_url(url)
-        key = options.api_key or os.environ.get("LLAVA_TRT_API_KEY") or os.environ.get("OPENAI_API_KEY") or ""
-        self._key = key.strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError("The API key has a character that a header cannot hold. Copy it again.")
+        self._key = _key_for(self.url, options)
         self._client = http_client(
             self.url,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
@@ -125,6 +125,20 @@ class Connection:
         if body and (reply.status_code in (404, 405) or reply.is_redirect):
             raise UserError(f"{reply.url} gave {message}. Check the URL and --served-model.")
         return RequestFailed(message, reply.status_code)
+
+
+def _key_for(url: str, options: ServerOptions) -> str:
+    chosen = options.api_key or os.environ.get("LLAVA_TRT_API_KEY")
+    key = (chosen or os.environ.get("OPENAI_API_KEY") or "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError("The API key has a character that a header cannot hold. Copy it again.")
+    if key and not chosen and url.startswith("http://") and not is_this_machine(url):
+        logger.warning(
+            "$OPENAI_API_KEY is being sent to %s unencrypted. If it is not that server's key, unset it or give "
+            "--api-key. If it is, prefer https://.",
+            urlsplit(url).hostname,
+        )
+    return key
 
 
 def _base_url(url: str) -> str:

@@ -1,5 +1,6 @@
 """The HTTP client for downloads and for servers under test."""
 
+from ipaddress import ip_address
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -11,5 +12,13 @@ def http_client(url: str, **settings: Any) -> "httpx2.Client":
     import httpx2
 
     # A proxy from the environment cannot reach this machine's own ports.
-    local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
-    return httpx2.Client(trust_env=not local, **settings)
+    return httpx2.Client(trust_env=not is_this_machine(url), **settings)
+
+
+def is_this_machine(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
