@@ -2,16 +2,24 @@
 
 import errno
 import os
+import re
+import shutil
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock
 
 from llava_trt.errors import UserError
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+# Locks may not hold across machines that share a folder, so another's work must also be this old to count as left.
+_ABANDONED_SECONDS = 24 * 3600
+_PARTIAL_NAME = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -66,6 +74,7 @@ def writing(path: Path) -> Iterator[None]:
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` once the block has finished. A link is written through."""
     path = Path(os.path.realpath(path))
+    _sweep_once(path.parent, int(time.time() // _ABANDONED_SECONDS))
     scratch = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with writing(path):
@@ -78,3 +87,50 @@ def atomic_file(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def partial_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder beside `folder`, which is deleted unless the block renames it. Hold `lock_file(folder)`."""
+    staging = beside(folder, "partial")
+    shutil.rmtree(staging, ignore_errors=True)
+    sweep(folder.parent)
+    staging.mkdir()
+    try:
+        yield staging
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def discard_partial(folder: Path) -> None:
+    """Delete what a killed process was writing for this folder. A live one holds the lock."""
+    if os.path.lexists(staging := beside(folder, "partial")):
+        with suppress(OSError), FileLock(lock_file(folder), blocking=False):  # Its time-out is an OSError.
+            shutil.rmtree(staging)
+
+
+def sweep(parent: Path) -> None:
+    """Delete what killed processes left here a day ago or more, whatever it was to become."""
+    for left in parent.glob(".?*.partial"):
+        with suppress(OSError, ValueError):
+            if time.time() - left.lstat().st_mtime < _ABANDONED_SECONDS:
+                continue
+            if lock_file(folder := left.with_name(left.stem[1:])).exists():
+                discard_partial(folder)
+            elif _PARTIAL_NAME.fullmatch(left.name):
+                shutil.rmtree(left, ignore_errors=True)
+                left.unlink(missing_ok=True)
+
+
+@lru_cache
+def _sweep_once(parent: Path, day: int) -> None:
+    """A folder may get thousands of files, and listing it for each would be slow."""
+    sweep(parent)
+
+
+def lock_file(folder: Path) -> Path:
+    return beside(folder, "lock")
+
+
+def beside(folder: Path, role: str) -> Path:
+    return folder.with_name(f".{folder.name}.{role}")

@@ -6,7 +6,6 @@ import math
 import os
 import re
 import shutil
-import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
@@ -27,7 +27,7 @@ from llava_trt.errors import UserError, first_line, validated
 from llava_trt.memory import GIB
 from llava_trt.options import ConvertOptions
 from llava_trt.progress import progress
-from llava_trt.storage import real_folder
+from llava_trt.storage import lock_file, partial_folder, real_folder
 
 SHARD_BYTES = GIB
 # GPU kernels are fastest on a vocabulary that is a multiple of this.
@@ -64,14 +64,10 @@ def convert(model: str | os.PathLike[str], output: str | os.PathLike[str], **opt
     config.dtype = chosen.dtype or checkpoint.weights[EMBEDDINGS].dtype.name
     folder.parent.mkdir(parents=True, exist_ok=True)
     _require_disk_space(checkpoint, folder.parent, config.dtype, widened=chosen.dtype is None)
-    staging = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
-    staging.mkdir()
-    try:
+    with FileLock(lock_file(folder)), partial_folder(folder) as staging:
         _write_settings(checkpoint, config, staging)
         _write_shards(tensors, chosen.dtype, staging)
         staging.replace(folder)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
     return folder
 
 

@@ -12,6 +12,7 @@ from llava_trt.checkpoint.reader import Checkpoint, read_checkpoint
 from llava_trt.checkpoint.source import locate
 from llava_trt.checkpoint.weights import EMBEDDINGS, NEWLINE
 from llava_trt.engine.assemble import TOKENIZER_FILE, assemble, write_newline
+from llava_trt.engine.checksums import damaged_file, write_checksums
 from llava_trt.engine.embeddings import write_embeddings
 from llava_trt.engine.footprint import weight_bytes, writing_bytes
 from llava_trt.engine.manifest import Manifest, SelfCheck, Source, is_edited, is_engine, read_manifest, write_manifest
@@ -22,7 +23,7 @@ from llava_trt.errors import UserError, validated
 from llava_trt.memory import NotEnoughMemoryError, require_memory
 from llava_trt.options import BuildOptions, LoadOptions
 from llava_trt.progress import progress
-from llava_trt.storage import expanded, in_cache, real_folder
+from llava_trt.storage import discard_partial, expanded, in_cache, real_folder, sweep
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +47,8 @@ def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
 
 def ensure_engine(plan: BuildPlan, folder: Path, mend: bool = False) -> Manifest:
     """With `mend`, an engine that failed its self-check, or whose files were changed, is built again."""
+    discard_partial(folder)
+    sweep(folder.parent)
     # Before the lock, which a read-only cache would refuse.
     settled = not is_half_replaced(folder) and _up_to_date(plan, folder, mend)
     if settled and not _check_is_due(plan, settled, folder, mend):
@@ -63,6 +66,7 @@ def ensure_engine(plan: BuildPlan, folder: Path, mend: bool = False) -> Manifest
         with staged(folder) as staging:
             manifest = write_engine(plan, checkpoint, settings, staging)
             check = _self_check(plan, checkpoint, manifest, staging)
+            write_checksums(staging, list(_file_sizes(staging)))
             manifest = manifest.model_copy(update={"self_check": check, "files": _file_sizes(staging)})
             write_manifest(staging, manifest)
     return manifest
@@ -129,7 +133,8 @@ def _self_check(plan: BuildPlan, checkpoint: Checkpoint, manifest: Manifest, fol
 def _up_to_date(plan: BuildPlan, folder: Path, mend: bool) -> Manifest | None:
     with suppress(UserError):  # A missing or damaged engine is built again.
         manifest = read_manifest(folder)
-        broken = mend and (manifest.self_check.status == "failed" or is_edited(folder, manifest))
+        failed = manifest.self_check.status == "failed"
+        broken = (failed or is_edited(folder, manifest)) if mend else failed and damaged_file(folder, [*manifest.files])
         if manifest.fingerprint == plan.fingerprint and not broken:
             return manifest
     return None

@@ -15,9 +15,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from llava_trt.engine.plan import fingerprint
-from llava_trt.engine.publish import is_locked, lock_file
+from llava_trt.engine.publish import is_locked
 from llava_trt.errors import UserError
-from llava_trt.storage import cache_dir
+from llava_trt.storage import cache_dir, lock_file
 
 # The cache may be pointed at a folder that holds other things too, so nothing outside these is ever touched.
 _LISTED_BY_ENTRY = ("engines", "traces", "data", "scratch")

@@ -11,6 +11,7 @@ from PIL.Image import Resampling
 from llava_trt.backends.base import ENGINE_BACKENDS, BuildSettings
 from llava_trt.checkpoint.description import ModelDescription
 from llava_trt.checkpoint.source import CheckpointSource
+from llava_trt.engine.checksums import damaged_file
 from llava_trt.errors import UserError, first_line, validated
 from llava_trt.options import CheckpointOptions, Frozen
 from llava_trt.storage import write_text
@@ -83,7 +84,10 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Read the manifest, and check that the files it lists are whole."""
+    """Read the manifest, and check that the files it lists are whole.
+
+    Other damage fails the self-check, which vouched for other bytes. The engine can then still be diagnosed.
+    """
     path = folder / MANIFEST_FILE
     fix = "Copy the engine folder again, or rebuild it."
     try:
@@ -110,6 +114,9 @@ def read_manifest(folder: Path) -> Manifest:
             raise UserError(f"The engine file {file} is missing. {fix}")
         if file.stat().st_size != size:
             raise UserError(f"The engine file {file} has {file.stat().st_size} bytes, not {size}. {fix}")
+    if name := damaged_file(folder, list(manifest.files)):
+        summary = f"Its file {name} is damaged: it differs from what the build wrote. {fix}"
+        return manifest.model_copy(update={"self_check": SelfCheck(status="failed", summary=summary)})
     return manifest
 
 

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from llava_trt.engine.manifest import MANIFEST_FILE, is_engine, listed_files
 from llava_trt.errors import UserError
-from llava_trt.storage import writing
+from llava_trt.storage import beside, lock_file, partial_folder, writing
 
 logger = logging.getLogger(__name__)
 
@@ -61,30 +61,27 @@ def staged(folder: Path) -> Iterator[Path]:
     """Yield an empty folder that takes `folder`'s place if the block finishes. Hold the lock."""
     if folder.exists() and not os.access(folder, os.W_OK):
         raise UserError(f"{folder} is read-only, so it cannot be rebuilt. Make it writable, or use another folder.")
-    staging = _beside(folder, "partial")
-    shutil.rmtree(staging, ignore_errors=True)  # Left by a build that was killed.
-    staging.mkdir()
     try:
-        with writing(folder):
-            yield staging
-            _flush(staging)
-        if folder.exists():
-            shutil.copymode(folder, staging)
-            folder.rename(_beside(folder, "replaced"))
-        staging.rename(folder)
+        with partial_folder(folder) as staging:
+            with writing(folder):
+                yield staging
+                _flush(staging)
+            if folder.exists():
+                shutil.copymode(folder, staging)
+                folder.rename(beside(folder, "replaced"))
+            staging.rename(folder)
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
         _finish_replacing(folder)
 
 
 def is_half_replaced(folder: Path) -> bool:
     """Whether a killed build left the old folder aside, with any files of the user's. `locked` mends that."""
-    return os.path.lexists(_beside(folder, "replaced"))
+    return os.path.lexists(beside(folder, "replaced"))
 
 
 def _finish_replacing(folder: Path) -> None:
     """Put the old engine back if no new one came. Otherwise delete it, but keep the files that a user added to it."""
-    old = _beside(folder, "replaced")
+    old = beside(folder, "replaced")
     if not old.exists():
         return
     if not folder.exists():
@@ -118,11 +115,3 @@ def _flush(folder: Path) -> None:
         if path.is_file():
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
-
-
-def lock_file(folder: Path) -> Path:
-    return _beside(folder, "lock")
-
-
-def _beside(folder: Path, role: str) -> Path:
-    return folder.with_name(f".{folder.name}.{role}")

@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from safetensors import SafetensorError
 
 from llava_trt.diagnosis.recording.traces import HEADER_FILE, Store, read_header
 from llava_trt.engine import cache as engine_cache
-from llava_trt.engine.publish import staged
+from llava_trt.engine.publish import locked, staged
 from llava_trt.errors import UserError, install_hint
 from llava_trt.multiple_choice.images import ImageStore
 from llava_trt.storage import atomic_file, explain
@@ -80,6 +81,26 @@ def test_a_running_diagnosis_keeps_its_scratch_and_a_killed_one_loses_it(cache, 
         with engine_cache.scratch_folder():
             assert (running.exists(), killed.exists()) == (True, False)
     assert list(running.parent.iterdir()) == [another_machines]
+
+
+def test_what_a_kill_left_goes_with_a_later_write_and_nothing_else_does(tmp_path):
+    def leave(name, days, make=Path.mkdir):
+        make(tmp_path / name)
+        os.utime(tmp_path / name, (time.time() - days * 86400,) * 2)
+        return tmp_path / name
+
+    (tmp_path / ".killed.lock").touch()
+    gone = [leave(".killed.partial", 2), leave(".a.0123abcd.partial", 2), leave(".b.0123abcd.partial", 2, Path.touch)]
+    kept = [leave(".busy.partial", 2), leave(".mine.partial", 2), leave(".new.0123abcd.partial", 0.5, Path.touch)]
+    with locked(tmp_path / "busy"), atomic_file(tmp_path / "result") as scratch:
+        scratch.touch()
+    assert [path for path in gone + kept if path.exists()] == kept
+
+
+def test_converting_again_clears_up_after_a_kill(checkpoints, cli, tmp_path):
+    (tmp_path / ".out.partial" / "shards").mkdir(parents=True)
+    assert cli("convert", checkpoints("llava"), "-o", tmp_path / "out").status == 0
+    assert [*tmp_path.glob(".*.partial"), *tmp_path.glob("out/shards")] == []
 
 
 def test_a_damaged_trace_header_stops_a_diagnosis_only_in_the_users_own_folder(cache, tmp_path):

@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 import llava_trt
 from llava_trt.backends.onnx import backend
 from llava_trt.engine.manifest import MANIFEST_FILE, read_manifest
+from llava_trt.engine.publish import locked
 from llava_trt.errors import NumericalError, UserError
 from tests.support import tiny
 
@@ -208,10 +210,51 @@ def test_a_rebuild_mends_a_file_that_was_damaged_without_a_change_of_size(checkp
     llava_trt.build(checkpoints("llava"), engine, backend="onnx")
     assert not builds
     (engine / "tokenizer.json").write_bytes(bytes((engine / "tokenizer.json").stat().st_size))
-    with pytest.raises(UserError, match="Rebuild the engine"):
+    with pytest.raises(UserError, match=r"tokenizer\.json is damaged.*rebuild it"):
         llava_trt.load(engine)
     llava_trt.build(checkpoints("llava"), engine, backend="onnx")
     assert answer(engine) == expected
+
+
+def flip_a_bit(file):
+    """As a bad copy would, with the size and the modification time kept."""
+    before, content = file.stat(), bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("name", ["decoder.weights", "vision.weights", "embeddings.safetensors"])
+def test_one_wrong_bit_is_refused(engine, name):
+    flip_a_bit(engine / name)
+    with pytest.raises(UserError, match=f"{name} is damaged"):
+        llava_trt.load(engine)
+
+
+def test_a_damaged_engine_in_the_cache_is_built_again(checkpoints, tmp_path, builds, monkeypatch):
+    monkeypatch.setenv("LLAVA_TRT_CACHE", str(tmp_path))
+    for count in (1, 2):
+        with llava_trt.load(checkpoints("text"), backend="onnx") as model:
+            assert (model.manifest.self_check.status, len(builds)) == ("passed", count)
+        flip_a_bit(model.folder / "decoder.weights")
+
+
+def test_weights_are_read_for_their_checksums_only_once_after_a_copy(built, engine, monkeypatch):
+    read, digest = [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda file, kind: read.append(file.name) or digest(file, kind))
+    monkeypatch.setattr("llava_trt.checkpoint.folders._REMEMBER_DIGEST_ABOVE", 0)
+    for folder in (built, engine, engine):
+        assert read_manifest(folder).self_check.status == "passed"
+    assert [name for name in read if name.endswith("decoder.weights")] == [str(engine / "decoder.weights")]
+
+
+def test_a_build_with_nothing_to_do_still_clears_up_after_a_killed_one(checkpoints, engine, builds):
+    (left := engine.with_name(".engine.partial")).mkdir()
+    with locked(engine):
+        llava_trt.build(checkpoints("llava"), engine, backend="onnx")
+        assert left.exists()
+    llava_trt.build(checkpoints("llava"), engine, backend="onnx")
+    assert (left.exists(), builds) == (False, [])
 
 
 def test_a_rebuild_keeps_the_folders_mode_and_files_named_like_its_own(checkpoints, tmp_path):
