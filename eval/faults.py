@@ -1,7 +1,8 @@
 """The planted-fault matrix: does `diagnose` name the right stage, and leave healthy candidates alone?
 
 Run `python eval/faults.py`. It prints the tables in docs/diagnose.md, and fails unless
-95% of the faults are named rightly and no healthy candidate raises an alarm.
+95% of the faults are named rightly and no healthy candidate raises an alarm. Behind a plain OpenAI server, 90% must get
+their stage or a span that holds it, and none a span without it.
 """
 
 import argparse
@@ -21,9 +22,13 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # The tiny models are the te
 
 from eval.fault_bench import Bench, Subject
 from eval.planted import FAULTS, Fault
-from llava_trt.diagnosis.stages import STAGES
+from llava_trt import Model, UserError
+from llava_trt.diagnosis.stages import LANGUAGE_STAGES, STAGES
+from llava_trt.diagnosis.subjects.transformers_model import wrap_transformers
+from llava_trt.options import LoadOptions
+from tests.stand_ins.servers import stand_in_server
 
-TARGET = 0.95
+TARGET, SERVED_TARGET = 0.95, 0.9
 RECIPES = ("llava", "llava-siglip-qwen2", "llava-mistral", "idefics3", "text")
 PASSES = ("match", "noise")
 # On a CPU, a float16 engine stores its weights in float16 and computes in float32.
@@ -34,6 +39,15 @@ KINDS: dict[str, Callable[[Bench, Path], Any]] = {
     "torch bfloat16, eager": lambda bench, source: _eager(bench, source, torch.bfloat16),
 }
 HEALTHY = list(product(RECIPES, KINDS))
+# A server runs no scorer, and the OpenAI API neither forces tokens nor asks for the prompt's logits. transformers
+# forces a first token only after a prompt of one token, which no chat template gives.
+_NOT_IN_A_SERVER = {
+    "a forced token dropped from the config",
+    "a scorer that trips on a leading space",
+    "forced tokens dropped from requests",
+    "a garbled first token when logits are gathered",
+}
+SERVED = [name for name in FAULTS if name not in _NOT_IN_A_SERVER]
 
 
 def _eager(bench: Bench, source: Path, dtype: torch.dtype) -> Any:
@@ -48,6 +62,25 @@ def run_fault(bench: Bench, fault: Fault, output: Path | None = None) -> dict[st
 def run_healthy(bench: Bench, recipe: str, kind: str) -> dict[str, Any]:
     source = bench.checkpoint(recipe)
     return bench.diagnose(Subject(KINDS[kind](bench, source), source))
+
+
+def run_served(bench: Bench, subject: Subject) -> dict[str, Any]:
+    """Behind a stand-in that offers only the OpenAI API."""
+    model = subject.model
+    if not isinstance(model, Model):
+        model = wrap_transformers(model, None, str(subject.reference), LoadOptions())
+    dtypes = {"dtype": model.settings.dtype, "embeds_dtype": model.pipeline.embeds_dtype}
+    with stand_in_server("openai", model) as url:
+        return bench.diagnose(Subject(url, subject.reference, subject.keywords | dtypes))
+
+
+def served_mark(fault: Fault, result: dict[str, Any]) -> str:
+    """A server hides the second of two faults behind the first, so one is enough if the other is not cleared."""
+    planted = {*fault.stages, *(LANGUAGE_STAGES if "language" in fault.stages else ())}
+    cleared = any(result["stages"][stage] == "agrees" for stage in fault.stages)
+    if any(planted.isdisjoint(cause["stages"]) for cause in result["causes"]):
+        return "wrong"
+    return "found" if result["causes"] and not cleared else "missed"
 
 
 def named(result: dict[str, Any]) -> set[str]:
@@ -68,6 +101,22 @@ def _fault_table(bench: Bench, faults: list[Fault], reports: Path | None) -> int
         stages = (", ".join(sorted(group, key=STAGES.index)) for group in (fault.stages, named(result)))
         _row(fault.name, *stages, result["flips"], ", ".join(str(cause["restores"]) for cause in result["causes"]))
     return right
+
+
+def _served_table(bench: Bench, faults: list[Fault]) -> list[str]:
+    _row("fault, behind a plain server", "result", "named")
+    _row(*["---"] * 3)
+    marks = []
+    for fault in (fault for fault in faults if fault.name in SERVED):
+        try:
+            result = run_served(bench, fault.plant(bench))
+            marks.append(served_mark(fault, result))
+            said = "; ".join(" or ".join(cause["stages"]) for cause in result["causes"]) or result["verdict"]
+        except UserError as error:
+            marks.append("missed")
+            said = str(error)
+        _row(fault.name, marks[-1], said)
+    return marks
 
 
 def _healthy_table(bench: Bench) -> int:
@@ -94,10 +143,13 @@ def main() -> int:
         bench = Bench(Path(folder))
         right = _fault_table(bench, faults, arguments.reports)
         print(f"\n{right} of {len(faults)} faults were given the right stages, and no other.\n")
+        marks = _served_table(bench, faults)
+        print(f"\n{marks.count('found')} of {len(marks)} were found, and {marks.count('wrong')} got a wrong span.\n")
         alarms = 0 if arguments.only else _healthy_table(bench)
     if not arguments.only:
         print(f"\n{alarms} of {len(HEALTHY)} healthy candidates raised an alarm.")
-    return int(right < TARGET * len(faults) or alarms > 0)
+    served = marks.count("found") >= SERVED_TARGET * len(marks) and "wrong" not in marks
+    return int(right < TARGET * len(faults) or not served or alarms > 0)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,20 @@
 """A URL as the candidate: our own server on loopback, around healthy and broken models."""
 
 import io
+from dataclasses import replace
 
 import pytest
 from PIL import Image
 
 import llava_trt
-from eval.faults import named
+from eval.fault_bench import Subject
+from eval.faults import named, run_served, served_mark
 from eval.planted import FAULTS
 from llava_trt.client.server import Server
 from llava_trt.diagnosis.reference import probes
 from llava_trt.vision.pixels import ImageFile
 from tests.server.support import serving
+from tests.stand_ins.servers import stand_in_server
 from tests.support import tiny
 
 
@@ -43,6 +46,62 @@ def test_a_servers_fault_is_named(bench, name):
     subject = FAULTS[name].plant(bench)
     found = diagnose_served(subject.model, bench, subject.reference, dtype="float32")
     assert named(found) == FAULTS[name].stages, found["summary"]
+
+
+@pytest.mark.parametrize(
+    "name", ["bilinear resize", "int4 decoder", "splice off by one", "an error only past 300 tokens"]
+)
+def test_behind_a_plain_server_a_span_holds_the_fault(bench, name):
+    found = run_served(bench, FAULTS[name].plant(bench))
+    assert served_mark(FAULTS[name], found) == "found", found["summary"]
+    assert len(found["causes"][0]["stages"]) > 1
+    assert "--" not in found["causes"][0]["fix"], "our flags mean nothing to another server"
+
+
+def with_another_token(bench):
+    """As many tokens as the reference has."""
+
+    def prompt(right):
+        def tokenize(*inputs):
+            made = right(*inputs)
+            return replace(made, token_ids=(*made.token_ids[:-1], 70))
+
+        return tokenize
+
+    return bench.replaced(prompt=prompt).model
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_a_server_that_shows_and_takes_tokens_has_them_spelt_out_and_swapped(bench, kind):
+    with stand_in_server(kind, with_another_token(bench)) as url:
+        found = bench.diagnose(Subject(url, bench.checkpoint()), dtype="float32")
+
+    (cause,) = found["causes"]
+    assert cause["stages"] == ["prompt"]
+    assert "has 'b' for ':'" in cause["evidence"]
+    assert (cause["restores"], cause["breaks"], found["unexplained"]) == (found["flips"], 0, 0)
+    assert found["flips"] > 0
+
+
+def test_equal_counts_do_not_clear_the_prompt(bench):
+    found = run_served(bench, Subject(with_another_token(bench), bench.checkpoint()))
+    assert all("prompt" in cause["stages"] for cause in found["causes"])
+    assert (found["verdict"], found["stages"]["prompt"]) == ("drift", "unclear")
+
+
+def test_a_server_gets_the_nearest_request_and_so_does_the_reference(bench):
+    with stand_in_server("trtllm", bench.engine(), max_top_logprobs=5) as url:
+        found = bench.diagnose(Subject(url, bench.checkpoint()), dtype="float32", prompt_style="smolvlm", limit=2)
+
+    assert found["verdict"] == "match"
+    assert "continue_final_message" in (said := " ".join(found["summary"]))
+    assert "5" in said
+
+
+def test_a_placeholder_typed_in_a_question_is_no_fault(bench):
+    with stand_in_server("vllm", bench.engine()) as url:
+        asked = {"prompt": "what is <image> this", "images": [tiny.picture()], "max_new_tokens": 2}
+        assert llava_trt.diagnose(url, reference=bench.checkpoint(), dtype="float32", **asked)["verdict"] == "match"
 
 
 def test_a_server_that_ignores_the_image(bench):

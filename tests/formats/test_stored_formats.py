@@ -3,12 +3,16 @@
 The samples come from a one-layer LLaVA with made-up weights, whose checkpoint is not kept.
 """
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
 import llava_trt
+from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.report import summary
+from llava_trt.diagnosis.verdict import judge
 from tests.formats.sample_weights import fill
 
 SAMPLES = Path(__file__).parent / "v1"
@@ -47,3 +51,16 @@ def test_a_run_is_scored_resumed_and_compared(cli):
 
 def test_traces_stand_in_for_the_reference():
     assert llava_trt.diagnose("engine", "questions.csv", traces="traces", max_new_tokens=2)["verdict"] == "match"
+
+
+def test_measurements_are_judged_as_they_were():
+    stored = json.loads(Path("diagnosis.json").read_text())
+    found = Measurements.model_validate_json(Path("measurements.json").read_text())
+    result = summary.result(found, judge(found))
+
+    assert (stored["verdict"], len(stored["flipped"])) == ("drift", 1)
+    for name, value in stored.items():
+        if name in ("causes", "flipped"):
+            assert [{key: new[key] for key in old} for old, new in zip(value, result[name], strict=True)] == value
+        elif name != "summary":
+            assert result[name] == value

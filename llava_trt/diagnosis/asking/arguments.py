@@ -93,9 +93,8 @@ def _refuse_conflicts(arguments: Arguments, output: Location | None) -> None:
             raise UserError(f"{what} does not say which checkpoint it runs. Name that with --reference.")
         if raw_prompts and not arguments.kind.raw_prompts:
             raise UserError(NO_RAW_PROMPTS)
-        if settings.sweep or settings.record_only:
-            flag = "--sweep" if settings.sweep else "--record-only"
-            raise UserError(f"{flag} needs a checkpoint or an engine folder of ours. Leave it out.")
+        if settings.record_only:
+            raise UserError("--record-only needs a checkpoint or an engine folder of ours. Leave it out.")
     if is_url(reference):
         raise UserError("The reference is run by transformers, so it cannot be a URL. Give a checkpoint.")
     if isinstance(reference, Model) and reference.options.tiling != options.tiling:

@@ -102,9 +102,10 @@ def examine(
     found: Measurements,
 ) -> Study:
     reference = subject.reference
+    by_text = options.sweep and _sweeps_by_text(subject)
     baseline = Baseline(reference, cases, options, subject.subject.max_seq_len or reference.profile.max_positions)
-    flows, floors, sweep = record_reference(baseline, precision, options.sweep, subject.visible)
-    if options.sweep and not sweep:
+    flows, floors, sweep = record_reference(baseline, precision, options.sweep and not by_text, subject.visible)
+    if options.sweep and not (sweep or by_text):
         found.skip("the sweep, which the traces lack", essential=True)
     if subject.subject.rounds_activations:
         floors.rounded_activations()  # While the reference is loaded.
@@ -131,7 +132,7 @@ def examine(
         found.absent += IMAGE_STAGES
 
     looked_into = [case for case in flipped if case in followed]
-    study = Study(reference, subject, baseline, floors, answers, looked_into, flows, sweep, scorer, found)
+    study = Study(reference, subject, baseline, floors, answers, looked_into, flows, sweep, by_text, scorer, found)
     for label, checks in _checks().items():
         with progress(label):
             run_checks(study, checks)
@@ -142,6 +143,15 @@ def examine(
     found.advice = {stage: advice for stage in STAGES if (advice := subject.subject.advice.get(stage))}
     found.notes += subject.subject.notes()
     return study
+
+
+def _sweeps_by_text(subject: Runner) -> bool:
+    """Whether long prompts reach the subject as requests, and not as embeddings."""
+    if "pipeline" in subject.shows or ("logits" in subject.shows and "inputs_embeds" in subject.takes):
+        return False
+    if "odds" in subject.shows and "logits" not in subject.shows and "requests" in subject.takes:
+        return True
+    raise UserError("--sweep needs an engine that takes embeddings, or a server. Leave it out.")
 
 
 def _survey(subject: Runner, baseline: Baseline) -> dict[Case, Answer]:

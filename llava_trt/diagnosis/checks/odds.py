@@ -4,6 +4,7 @@ A request that drifts puts every stage that it passes through under suspicion. O
 that passes through a stage in the same way, clears that stage.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -16,11 +17,15 @@ from llava_trt.diagnosis.recording.distances import answer_gap, logit_gap
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.survey import top_logprobs
 from llava_trt.diagnosis.reference import pictures, probes
+from llava_trt.diagnosis.reference.baseline import SHORTEST_SWEEP
 from llava_trt.diagnosis.stages import IMAGE_STAGES, LANGUAGE_STAGES, Stage, in_order, span_of
 from llava_trt.diagnosis.wording import count, number
-from llava_trt.numerics.floor import FAULT_MULTIPLE, Judgement, NoiseFloor
+from llava_trt.numerics.floor import FAULT_MULTIPLE, MIN_RELATIVE_ERROR, Judgement, NoiseFloor
 
 ROWS = 4
+# The chat template and the reply need room too.
+SWEPT_SHARE = 0.85
+_OTHER_PROMPT = "the two sides' prompts differ"
 # A server may report its odds after penalties, so a sampler's fault can look like the model's.
 _DECODER: tuple[Stage, ...] = (*LANGUAGE_STAGES, "sampling")
 _TEXT: tuple[Stage, ...] = ("prompt", "splice", *_DECODER)
@@ -83,6 +88,10 @@ class _Trials:
         if self._fails(text, "language", self._within_text(text)):
             return self._hidden("the image stages") if reads_images else None
         trials = [text]
+        if study.sweeps_by_text:
+            self._sweep()
+        else:
+            self._found.skip("prompts longer than these (try --sweep)")
         if reads_images:
             if any(check.name in (IGNORED, STALE) for check in self._found.checks):
                 return self._hidden("the other image stages")
@@ -99,6 +108,9 @@ class _Trials:
 
     def _fails(self, trial: _Trial, likeliest: Stage, suspects: Iterable[Stage]) -> bool:
         """Whether the later trials would tell nothing. `suspects` is read only if this one drifts."""
+        if trial.obstacle == _OTHER_PROMPT and trial.judgement is None and self._study.at_fault("prompt"):
+            self._hidden(f"the logits {trial.opening.lower()}")
+            return True
         if trial.judgement is None:
             self._found.skip(f"the logits {trial.opening.lower()}, as {trial.obstacle}", essential=True)
         elif trial.judgement == "noise":
@@ -116,6 +128,24 @@ class _Trials:
                 return self._fails(words, "prompt", _TEXT)
         with_images = any(case.conversation().images for case in self._rows)
         return self._fails(rows, "preprocess" if with_images else "prompt", self._within_images(rows))
+
+    def _sweep(self) -> None:
+        """Texts of doubling length, until one drifts or is refused."""
+        study, agreed, length = self._study, 0, SHORTEST_SWEEP
+        longest = min(study.baseline.limit, study.reference.profile.max_positions) * SWEPT_SHARE
+        while agreed < longest:
+            length = min(2 * length, math.ceil(longest))
+            # A rotary angle is rounded in proportion to its position.
+            growth = NoiseFloor.of_relative_error(0, length).value / MIN_RELATIVE_ERROR
+            floor = NoiseFloor(self._noise.measured, self._noise.minimum * growth)
+            opening = f"With a text of about {length:,} tokens" + f", though {agreed:,} agree" * bool(agreed)
+            trial = self._compare(opening, probes.long_text(study.reference, length), floor)
+            if trial.judgement in ("unclear", "fault"):
+                return self._add(trial, "language", ("prompt", *_DECODER))
+            if trial.judgement is None:
+                return self._found.skip(f"texts above about {agreed:,} tokens, as {trial.obstacle}")
+            agreed = length
+        return None
 
     def _within_text(self, trial: _Trial) -> Iterable[Stage]:
         if trial.floor.judge(trial.first_token) == "noise":
@@ -185,7 +215,7 @@ class _Trials:
             if not got or got.error:
                 obstacle = f"the engine refused the request ({got.error if got else 'no reply'})"
             elif not expected or expected.error or got.prompt_tokens not in (None, expected.prompt_tokens):
-                obstacle = "the two sides' prompts differ"
+                obstacle = _OTHER_PROMPT
             elif (gap := answer_gap(expected, got, self._noise.value)) is None:
                 obstacle = "the replies came without log-probabilities"
             else:

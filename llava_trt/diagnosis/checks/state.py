@@ -10,6 +10,7 @@ from llava_trt.diagnosis.measurements import SUBJECT_CONTROL
 from llava_trt.diagnosis.recording import state_steps
 from llava_trt.diagnosis.recording.distances import own_gap
 from llava_trt.diagnosis.recording.traces import Record
+from llava_trt.diagnosis.reference import probes
 from llava_trt.diagnosis.stages import Stage
 from llava_trt.diagnosis.verdict import judge
 from llava_trt.diagnosis.wording import amount, count, listed, number, place
@@ -75,14 +76,18 @@ def caches(study: Study) -> None:
 def rows_alone(study: Study) -> None:
     """This also sees a cache of image features."""
     gaps: dict[Case, float] = {}
-    for case in dict.fromkeys([*(flow.case for flow in study.flows), *spread(study.flipped, ASKED_AGAIN)]):
-        together, alone = study.answers.get(case), study.alone(case)
+    # A row's reply may be too short to meet another's in a batch.
+    crowd = probes.crowd() if study.subject.subject.concurrency > 1 else []
+    replies = zip(crowd, study.subject.survey(crowd, study.baseline.budget), strict=True)
+    answers = study.answers | {case: answer for case, answer in replies if answer}
+    for case in dict.fromkeys([*(flow.case for flow in study.flows), *spread(study.flipped, ASKED_AGAIN), *crowd]):
+        together, alone = answers.get(case), study.alone(case)
         if together and alone and not alone.error:
             gap = math.inf if together.error and "pipeline" in study.subject.shows else own_gap(alone, together)
             gaps |= {} if gap is None else {case: gap}
     if gaps:
         case = max(gaps, key=gaps.__getitem__)
-        error = study.answers[case].error
+        error = answers[case].error
         change = f"raised {error}" if error else f"has logits up to {number(gaps[case])} away"
         evidence = f"Among the others and with caches on, {place(case.index)} {change}, against its run alone."
         if not gaps[case]:
@@ -133,5 +138,5 @@ def _other_reason(study: Study, name: str) -> str | None:
     if any(found.name == SUBJECT_CONTROL and found.unsettled for found in study.found.checks):
         return "the engine's own unsteadiness"
     # A warm cache changes what is prefilled, so a fault of prefill alone shows there a second time.
-    in_prefill = any(cause.stage == "prefill" for cause in judge(study.found).causes)
-    return "the fault in prefill" if in_prefill and name != "batches" else None
+    in_prefill = any("prefill" in cause.stages for cause in judge(study.found).causes)
+    return "the fault in the language model" if in_prefill and name != "batches" else None

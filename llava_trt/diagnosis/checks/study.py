@@ -63,6 +63,7 @@ class Study:
     flows: list[Flow]
     """The reference's, for the controls first, and then the rows that flipped or look suspect."""
     sweep: list[Passage]
+    sweeps_by_text: bool
     scorer: Scorer | None
     found: Measurements
     uncastable: set[Case] = field(default_factory=set)

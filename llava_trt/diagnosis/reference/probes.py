@@ -32,6 +32,13 @@ def about(image: ImageFile | None) -> list[Case]:
     return [_probe(Conversation((Message("user", (*images, question)),))) for question in QUESTIONS]
 
 
+@cache
+def crowd() -> list[Case]:
+    """Short texts of different lengths, to be sent at once."""
+    words = " ".join(QUESTIONS).split()
+    return [_probe(Conversation((Message("user", (" ".join(words[:length]),)),))) for length in range(1, 17)]
+
+
 def standard(reference: Reference) -> list[Case]:
     images = [pictures.flat(), pictures.plain()] if reference.profile.reads_images else []
     return [case for image in (None, *images) for case in about(image)]

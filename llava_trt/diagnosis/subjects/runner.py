@@ -155,7 +155,8 @@ class Runner:
         if not text.ok:
             return None if text.unavailable else Answer(error=text.error or "an earlier stage failed")
         known = {name: reply[name] for name in Answer.model_fields if name in reply}
-        if "logits" in reply:
+        # A pipeline's survey has these already, and here they would load the reference in its place.
+        if "logits" in reply and "pipeline" not in self.shows:
             known |= self._from_logits(case, budget, reply)
         return Answer(**known | {"text": text["text"]})
 

@@ -75,7 +75,7 @@ class ServerSubject(Subject):
         return list(self._server.concessions)
 
     def gaps(self) -> list[str]:
-        return ["streaming, and lengths beyond those of the rows"]
+        return ["streaming"]
 
     def _route(self, query: Query) -> Callable[[], Completion]:
         given, budget = query.given, query.max_new_tokens
