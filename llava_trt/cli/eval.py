@@ -10,10 +10,10 @@ from llava_trt.cli.output import Status, note
 from llava_trt.cli.score import show_score
 from llava_trt.client.options import ServerOptions
 from llava_trt.cluster.options import ClusterOptions
-from llava_trt.multiple_choice.settings import EvalOptions
+from llava_trt.multiple_choice.settings import RunOptions
 from llava_trt.options import LoadOptions
 
-EvalFlags = Annotated[EvalOptions, Parameter(name="*", show_default=False)]
+EvalFlags = Annotated[RunOptions, Parameter(name="*", show_default=False)]
 ServerFlags = Annotated[ServerOptions, Parameter(name="*", group=Group("URL options"), show_default=False)]
 ClusterFlags = Annotated[ClusterOptions, Parameter(name="*", group=Group("Cluster options"), show_default=False)]
 
@@ -24,7 +24,7 @@ def run(
     *,
     data: str,
     output: Annotated[Path, Parameter(name=("--output", "-o"))],
-    settings: EvalFlags = EvalOptions(),  # noqa: B008
+    settings: EvalFlags = RunOptions(),  # noqa: B008
     json: JsonFlag = False,
     options: LoadFlags = LoadOptions(),  # noqa: B008
     server: ServerFlags = ServerOptions(),  # noqa: B008
@@ -51,6 +51,6 @@ def run(
     summary = evaluate(model, data, output, **given)
     note(f"Ran on {summary['backend']} with the {summary['prompt_style']} prompt. The run is in {output}.")
     if summary["failed"]:
-        note("Run the same command again to retry the rows that failed.")
+        note("Run the same command again to retry the requests that failed.")
     show_score(summary, json)
     return Status.INCONCLUSIVE if summary["failed"] == summary["rows"] else Status.DONE

@@ -26,8 +26,7 @@ def group_rows(rows: Sequence[Row], group_indices: Sequence[Index] | None = None
     for row, key in zip(rows, group_indices or [first_pass_index(row.index) for row in rows], strict=True):
         groups.setdefault(key, []).append(row)
     shared = [group for group in groups.values() if len(group) > 1]
-    # Large ids in a user's own set can be a million apart by chance.
-    if not shared or (not group_indices and 2 * sum(map(_are_rotations, shared)) < len(shared)):
+    if not shared or not (group_indices or _numbered_as_passes(rows, shared)):
         return [Question(row.index, (row,)) for row in rows]
     questions = []
     for key, group in groups.items():
@@ -35,6 +34,19 @@ def group_rows(rows: Sequence[Row], group_indices: Sequence[Index] | None = None
         passes = _passes(group, generated=bool(group_indices))
         questions.append(Question(key, tuple(group), passes))
     return questions
+
+
+def _numbered_as_passes(rows: Sequence[Row], shared: list[list[Row]]) -> bool:
+    """Large ids in a user's own set can be a million apart by chance, and then only a few of them are."""
+    if 2 * sum(map(_are_rotations, shared)) < len(shared):
+        return False
+    later = [row for row in rows if first_pass_index(row.index) != row.index]
+    indices = {row.index for row in rows}
+    if 2 * sum(first_pass_index(row.index) in indices for row in later) >= len(later):
+        return True
+    # A sample of a circular file lacks most first passes, but has texts that rotate and no more passes than options.
+    fitting = sum(int(row.index) // PASS_STRIDE < len(row.options) for row in later)
+    return any(shared[0][0].options.values()) and fitting >= 0.9 * len(later)
 
 
 def _are_rotations(rows: list[Row]) -> bool:

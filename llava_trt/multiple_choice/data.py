@@ -3,16 +3,18 @@
 import logging
 import os
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llava_trt.errors import UserError
 from llava_trt.multiple_choice import catalogue
 from llava_trt.multiple_choice.circular import with_rotations
 from llava_trt.multiple_choice.images import ImageStore, check_images, image_columns
+from llava_trt.multiple_choice.layouts import as_question, is_open, name_unused, unused_columns
 from llava_trt.multiple_choice.questions import Index, Question, StoredImage, all_rows
 from llava_trt.multiple_choice.records import Record
 from llava_trt.multiple_choice.rows import read_indices, to_questions
+from llava_trt.multiple_choice.settings import FileOptions
 from llava_trt.multiple_choice.tables import read_records
 from llava_trt.options import LoadOptions
 from llava_trt.storage import expanded
@@ -22,6 +24,13 @@ logger = logging.getLogger(__name__)
 Images = tuple[StoredImage, ...]
 
 
+@dataclass(frozen=True)
+class QuestionFile:
+    questions: list[Question]
+    open_indices: frozenset[Index]
+    """The questions that were left out because they have no options."""
+
+
 def load_questions(
     data: str | os.PathLike[str],
     limit: int | None = None,
@@ -29,6 +38,7 @@ def load_questions(
     *,
     images: bool = True,
     options: LoadOptions | None = None,
+    file: FileOptions | None = None,
 ) -> list[Question]:
     """The first `limit` whole questions, checked. Images stay on disk until `StoredImage.load`.
 
@@ -36,12 +46,7 @@ def load_questions(
     """
     if limit is not None and limit < 1:
         raise UserError(f"--limit is {limit}. Give a number of questions, 1 or more.")
-    source, folder = _open(os.fspath(data))
-    store = ImageStore(folder) if images else None
-    records, cells = _set_images_aside(source, store)
-    if not records:
-        raise UserError(f"{data} has no questions. Add rows under the header.")
-    questions = to_questions(records, _follow_references(records, cells, store) if store else None)
+    questions = read_question_file(data, images, file or FileOptions()).questions
     questions = (with_rotations(questions) if rotate else questions)[:limit]
     options = options or LoadOptions()
     pictures = (image for row in all_rows(questions) for image in row.images)
@@ -49,34 +54,61 @@ def load_questions(
     return questions
 
 
+def read_question_file(data: str | os.PathLike[str], images: bool, file: FileOptions) -> QuestionFile:
+    source, folder = _open(os.fspath(data), file.encoding)
+    store = ImageStore(folder) if images else None
+    records, cells, unused = _set_images_aside(map(as_question, source), store)
+    kept = [at for at, record in enumerate(records) if not is_open(record)]
+    if not kept:
+        fix = "Give one with options to choose from." if records else "Add rows under the header."
+        raise UserError(f"{data} has no {'multiple-choice ' if records else ''}questions. {fix}")
+    # An open question may hold the image of another.
+    pictures = _follow_references(records, cells, store) if store else None
+    questions = to_questions(
+        [records[at] for at in kept], pictures and [pictures[at] for at in kept], answers_from=file.answers_from
+    )
+    name_unused(data, unused)
+    left_out = frozenset(index for index, record in zip(read_indices(records), records, strict=True) if is_open(record))
+    if left_out:
+        logger.warning("Questions in %s that are left out because they have no options: %d.", data, len(left_out))
+    return QuestionFile(questions, left_out)
+
+
 def without_images(record: Record) -> Record:
     return replace(record, cells={**record.cells, **dict.fromkeys(image_columns(record))})
 
 
-def _open(data: str) -> tuple[Iterable[Record], Path]:
+def _open(data: str, encoding: str | None) -> tuple[Iterable[Record], Path]:
     if not os.path.exists(data) and data.startswith(catalogue.HUB_PREFIX):  # noqa: PTH110  (Path raises on a long name)
+        if encoding:
+            raise UserError("--encoding cannot apply to a data set on the hub. Leave it out.")
         return catalogue.hub_records(data.removeprefix(catalogue.HUB_PREFIX)), Path()
     path = expanded(data)
     if not os.path.isfile(path) and (benchmark := catalogue.find(data)):  # noqa: PTH113
         path = catalogue.download(benchmark)
     elif not os.path.exists(path):  # noqa: PTH110
         raise catalogue.unknown(data)
-    return read_records(path), path.parent
+    return read_records(path, encoding), path.parent
 
 
-def _set_images_aside(source: Iterable[Record], store: ImageStore | None) -> tuple[list[Record], list[Images | Index]]:
+def _set_images_aside(
+    source: Iterable[Record], store: ImageStore | None
+) -> tuple[list[Record], list[Images | Index], list[str]]:
+    """Also gives the names of the columns that are not used."""
     records: list[Record] = []
     images: list[Images | Index] = []
+    unused: dict[str, None] = {}
     videos = 0
     for record in source:
         if record.cells.get("data_type") == "video":
             videos += 1
             continue
         images.append(store.add(record) if store else ())
+        unused |= dict.fromkeys(unused_columns(record))
         records.append(without_images(record))
     if videos:
         logger.info("Left out %d video questions.", videos)
-    return records, images
+    return records, images, list(unused)
 
 
 def _follow_references(records: list[Record], cells: list[Images | Index], store: ImageStore) -> list[Images]:
@@ -86,8 +118,6 @@ def _follow_references(records: list[Record], cells: list[Images | Index], store
     by_index = dict(zip(read_indices(records), cells, strict=True))
     resolved = []
     for record, cell in zip(records, cells, strict=True):
-        if cell == ():
-            raise record.error("image", "the image is missing, though other rows have one. Add it, or remove the row")
         target, seen = cell, set()
         while not isinstance(target, tuple):
             if target in seen or by_index.get(target, ()) == ():
@@ -95,4 +125,11 @@ def _follow_references(records: list[Record], cells: list[Images | Index], store
             seen.add(target)
             target = by_index[target]
         resolved.append(target)
+    if bare := [record for record, images in zip(records, resolved, strict=True) if not images]:
+        logger.warning(
+            "%d of %d rows have no image, and are asked as text alone. The first is %s.",
+            len(bare),
+            len(records),
+            bare[0].place,
+        )
     return resolved

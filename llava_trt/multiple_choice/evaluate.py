@@ -28,7 +28,7 @@ from llava_trt.multiple_choice.questions import Question, all_rows, has_images
 from llava_trt.multiple_choice.remote import RemoteModel
 from llava_trt.multiple_choice.run import SCORE_FILE, SUBMISSION_FILE, Run, open_run
 from llava_trt.multiple_choice.scoring import Results, score
-from llava_trt.multiple_choice.settings import EvalOptions
+from llava_trt.multiple_choice.settings import RunOptions
 from llava_trt.multiple_choice.submission import write_submission
 from llava_trt.options import LoadOptions, flag_for
 from llava_trt.progress import progress
@@ -51,13 +51,13 @@ def evaluate(
     The run is kept in the folder `output`, and resumes from it. The keywords are the command's flags.
     """
     cluster, options = split_cluster(model, options)
-    settings, model_options = split_options(model, options, EvalOptions)
+    settings, model_options = split_options(model, options, RunOptions)
     if cluster.ray is not None and is_url(model):
         raise UserError("--ray cannot apply to a URL. Leave it out, and raise --concurrency to ask faster.")
     if settings.prompt_style is not None and get_style(settings.prompt_style).frame and is_url(model):
         raise UserError(NO_RAW_PROMPTS)
     limits = model.options if isinstance(model, Model) else LoadOptions(**({} if is_url(model) else model_options))
-    questions = load_questions(data, settings.limit, settings.rotate, options=limits)
+    questions = load_questions(data, settings.limit, settings.rotate, options=limits, file=settings)
     with ExitStack() as stack:
         folder = expanded(stack.enter_context(tempfile.TemporaryDirectory()) if output is None else output)
         run = stack.enter_context(open_run(folder, questions))
@@ -149,10 +149,10 @@ def _responder(
 def _answer(run: Run, questions: list[Question], responder: Responder, style: str, max_new_tokens: int) -> None:
     done, total = set(run.responses), len(all_rows(questions))
     if done:
-        logger.info("Resuming: %d of %d rows are already answered.", len(done), total)
+        logger.info("Resuming: %d of %d prompts are already answered.", len(done), total)
     failures = in_a_row = 0
     with (
-        progress(f"Answering {total - len(done)} rows", total - len(done)) as advance,
+        progress(f"Answering {total - len(done)} prompts", total - len(done)) as advance,
         closing(answer_questions(questions, responder, style, max_new_tokens, skip=done)) as answers,
     ):
         for row, response in answers:
@@ -161,11 +161,11 @@ def _answer(run: Run, questions: list[Question], responder: Responder, style: st
             in_a_row = in_a_row + 1 if response.error else 0
             failures += bool(response.error)
             if response.error and failures == 1:
-                logger.warning("Row %s failed: %s", row.index, response.error)
+                logger.warning("The request for index %s failed: %s", row.index, response.error)
             # On resuming, the rows that failed before come first, and must not stop the run each time.
             if in_a_row == FAILURES_IN_A_ROW + run.failed_before:
                 raise UserError(
-                    f"{in_a_row} rows failed one after another, the last with: {response.error} "
+                    f"{in_a_row} requests failed one after another, the last with: {response.error} "
                     "Fix that, and run the same command to resume."
                 )
     run.rewrite()

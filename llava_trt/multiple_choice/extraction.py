@@ -4,9 +4,14 @@ import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 
+from llava_trt.multiple_choice.echo import without_prompt
+
 Options = Mapping[str, str]
 
 _NOT_THE_REPLY = re.compile(r"\A.*</think>|<think>.*\Z|</s>|<\|\w+\|>|<end_of_\w+>|</?answer>", re.DOTALL)
+_LATEX_TEXT = re.compile(r"\\(?:text(?:bf|it|rm|sf)?|math(?:bf|it|rm|sf)|boldsymbol|mbox)\s?\{([^{}]{0,200})\}")
+# A formula's start is dropped only before a label, so that the C of "\( C = 5 \)" stays a variable.
+_LATEX_EDGE = re.compile(r"\\[(\[]\s{0,8}(?=\(?[A-Z](?:[.):]|\s{0,8}\\[)\]]))|\s{0,8}\\[)\]]")
 _QUOTES = "\"'“”‘’「」『』《》"
 _OPEN = rf"[\s*_`$#>(\[{{<【{_QUOTES}-]{{0,12}}"
 _CLOSE = rf"[*_`$)\]}}>】{_QUOTES}]{{0,6}}"
@@ -19,7 +24,7 @@ _STATED = re.compile(
     r"(?i:\banswer(?: to (?:this|the|your) question)?[*_]{0,2}"
     r"(?: (?:is|would be|should be|must be|will be)\b|\s?[:=\"])"
     r"|\b(?:correct|right|best|my|final) (?:option|choice|one|letter)(?: is\b| would be\b|:)"
-    r"|\bI(?: would|'d| will|'ll)? (?:choose|pick|select|go with)\b|\\boxed\{(?:\\text\w*\{)?"
+    r"|\bI(?: would|'d| will|'ll)? (?:choose|pick|select|go with)\b|\\boxed\{"
     r"|答案(?:应该|应当|应)?[是为為选:]|正确的?选项[是为:]|(?:故|应该?|所以|因此|我|^)选择?)"
     rf"[\s:]{{0,4}}{_OPEN}(?i:(?:the )?(?:option|choice|letter) |选项)?{_OPEN}{_LETTER}"
 )
@@ -51,8 +56,8 @@ _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+|[。\n]+")
 
 def extract_choice(reply: str, options: Options) -> str | None:
     """The chosen option's letter, or None. It depends on nothing but its arguments."""
-    text = _NOT_THE_REPLY.sub(" ", unicodedata.normalize("NFKC", reply)).strip()
-    options = {letter: unicodedata.normalize("NFKC", option).strip() for letter, option in options.items()}
+    options = {letter: _plain(option).strip() for letter, option in options.items()}
+    text = _NOT_THE_REPLY.sub(" ", without_prompt(_plain(reply), options)).strip()
     bare = _BARE.fullmatch(text)
     if bare and bare[1] in options:
         return bare[1]
@@ -71,6 +76,12 @@ def extract_choice(reply: str, options: Options) -> str | None:
     if named := [match for match in _letters(_ANYWHERE, text, options) if _names_option(match, options)]:
         return _one_letter([match for match in named if _is_affirmed(match)], options)
     return _only(_mentioned_options(text, options))
+
+
+def _plain(text: str) -> str:
+    """Without full-width forms or LaTeX's fonts, and with one way to mark a formula."""
+    text = unicodedata.normalize("NFKC", text)
+    return _LATEX_EDGE.sub("$", _LATEX_TEXT.sub(r"\1", _LATEX_TEXT.sub(r"\1", text))) if "\\" in text else text
 
 
 def _only(letters: set[str]) -> str | None:

@@ -12,25 +12,46 @@ import weakref
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from llava_trt.errors import UserError
-from llava_trt.multiple_choice.cells import as_list
+from llava_trt.multiple_choice.lists import as_list
 from llava_trt.multiple_choice.questions import Index, StoredImage
 from llava_trt.multiple_choice.records import ALIASES, Record, as_index, excerpt
 from llava_trt.vision.decode import decode_image
 
 # MMBench's rule: a cell this short is the index of the row that holds the image.
 _LONGEST_REFERENCE = 64
-_NUMBERED_COLUMN = re.compile(r"image_?\d+")
+_NUMBERED_COLUMN = re.compile(r"([a-z_]+?)_?(\d{1,3})(_[a-z0-9]+)?", re.ASCII)
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,")
 _EXCEL_CELL_LIMIT = 32767
 
 
 def image_columns(record: Record) -> list[str]:
-    return [key for key in record.cells if key in ALIASES["image"] or _NUMBERED_COLUMN.fullmatch(key)]
+    return [key for key in record.cells if _place_of(key)]
+
+
+def used_image_columns(record: Record) -> list[str]:
+    """In order of number. Names with one number are alternatives, such as an image's data and its former path."""
+    filled = sorted(
+        (place, key)
+        for key in image_columns(record)
+        if (place := _place_of(key)) and not record.is_absent(record.cells[key])
+    )
+    best: dict[int, str] = {}
+    for (number, _), key in filled:
+        best.setdefault(number, key)
+    return list(best.values())
+
+
+@lru_cache(maxsize=1024)
+def _place_of(key: str) -> tuple[int, int] | None:
+    """An image column's number, or -1, and its name's rank. `image_2_path` is the second `image_path`."""
+    numbered = None if key in ALIASES["image"] else _NUMBERED_COLUMN.fullmatch(key)
+    name, number = (numbered[1] + (numbered[3] or ""), int(numbered[2])) if numbered else (key, -1)
+    return (number, ALIASES["image"].index(name)) if name in ALIASES["image"] else None
 
 
 class ImageStore:
@@ -43,18 +64,24 @@ class ImageStore:
 
     def add(self, record: Record) -> tuple[StoredImage, ...] | Index:
         """A row's images, or the index of the row that holds them."""
-        filled = [key for key in image_columns(record) if not record.is_absent(record.cells[key])]
-        # The other names are alternatives, as in a file with both the data and the path that it came from.
-        columns = [key for key in ALIASES["image"] if key in filled][:1] or filled
-        images = []
+        columns = used_image_columns(record)
+        found = []
         for column in columns:
-            value = record.cells[column]
+            value, place = record.cells[column], f"{record.place}, column {column}"
             cells = as_list(value)
             if cells is None and isinstance(value, str | int | float) and self._is_reference(str(value)):
+                if len(columns) > 1:
+                    raise UserError(
+                        f"{place}: there is no file {excerpt(value)} under {self._folder.resolve()}. Correct the cell."
+                    )
                 return as_index(value)
-            for cell in [value] if cells is None else cells:
-                images.append(self._store(cell, f"{record.place}, column {column}"))
-        return tuple(images)
+            found.append([self._store(cell, place) for cell in ([value] if cells is None else cells)])
+        # Beside `image_1` and `image_2`, some files repeat them as `image`.
+        if [place[0] for place in map(_place_of, columns[:2]) if place] in ([-1, 0], [-1, 1]):
+            numbered = [image for images in found[1:] for image in images]
+            if found[0] == numbered[: len(found[0])]:
+                return tuple(numbered)
+        return tuple(image for images in found for image in images)
 
     def _is_reference(self, text: str) -> bool:
         return len(text) <= _LONGEST_REFERENCE and not self._file(text) and "://" not in text

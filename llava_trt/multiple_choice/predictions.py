@@ -1,46 +1,60 @@
 """Results from a run's folder, or from a prediction file of any toolkit."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from llava_trt.errors import UserError
 from llava_trt.multiple_choice.comparison import difference
-from llava_trt.multiple_choice.data import load_questions, without_images
+from llava_trt.multiple_choice.data import QuestionFile, read_question_file, without_images
+from llava_trt.multiple_choice.layouts import is_open
 from llava_trt.multiple_choice.questions import Response, all_rows
 from llava_trt.multiple_choice.records import Record, as_text
 from llava_trt.multiple_choice.rows import read_indices, to_questions
 from llava_trt.multiple_choice.run import PREDICTIONS_FILE, RECORD_FILE, is_run, read_run
 from llava_trt.multiple_choice.scoring import Results
+from llava_trt.multiple_choice.settings import FileOptions
 from llava_trt.multiple_choice.submission import FAILED_REPLY
 from llava_trt.multiple_choice.tables import read_records
+from llava_trt.options import flag_for
 from llava_trt.storage import expanded
 
 
-def read_results(path: Path, data: str | None = None) -> Results:
+def read_results(path: Path, data: str | None = None, file: FileOptions | None = None) -> Results:
     """With `data`, the questions and answers are that benchmark's, and a row without a prediction counts as wrong."""
-    path = expanded(path)
-    if path.name in (PREDICTIONS_FILE, RECORD_FILE) and is_run(path.parent):
-        path = path.parent
-    if is_run(path):
-        results = read_run(path)
-    elif not path.is_dir():
-        results = _read_file(path, needs_index=data is not None)
-    elif (path / PREDICTIONS_FILE).is_file():
-        results = _read_file(path / PREDICTIONS_FILE, needs_index=data is not None)
-    else:
-        raise UserError(f"{path} holds no run. Give the folder that `eval` wrote, or a prediction file.")
-    return results if data is None else _against(results, path, data)
+    return read_all_results([path], data, file or FileOptions())[0]
 
 
-def _read_file(path: Path, needs_index: bool) -> Results:
-    records = [without_images(record) for record in read_records(path)]
-    if not records:
+def read_all_results(paths: Sequence[Path], data: str | None, file: FileOptions) -> list[Results]:
+    paths = [expanded(path) for path in paths]
+    paths = [
+        path.parent if path.name in (PREDICTIONS_FILE, RECORD_FILE) and is_run(path.parent) else path for path in paths
+    ]
+    if data is None and all(map(is_run, paths)) and (given := file.model_dump(exclude_none=True)):
+        raise UserError(f"{flag_for(next(iter(given)))} cannot apply to a run's folder. Give it to `eval`.")
+    found = [read_run(path) if is_run(path) else _read_file(path, data is not None, file) for path in paths]
+    if data is None:
+        return found
+    source = read_question_file(data, False, file)
+    return [_against(results, path, source, data) for results, path in zip(found, paths, strict=True)]
+
+
+def _read_file(path: Path, needs_index: bool, file: FileOptions) -> Results:
+    if path.is_dir():
+        if not (path / PREDICTIONS_FILE).is_file():
+            raise UserError(f"{path} holds no run. Give the folder that `eval` wrote, or a prediction file.")
+        path /= PREDICTIONS_FILE
+    every = [without_images(record) for record in read_records(path, file.encoding)]
+    if not every:
         raise UserError(f"{path} has no predictions. Add rows under the header.")
+    if not (records := [record for record in every if not is_open(record)]):
+        raise UserError(f"{path} has only open questions. Give predictions for questions with options.")
     if needs_index and records[0].value("index") is None:
         raise records[0].error("index", "--data needs an index to find each question by. Add that column")
     responses = dict(zip(read_indices(records), map(_response, records), strict=True))
-    return Results(to_questions(records, askable=False), responses)
+    questions = to_questions(records, askable=False, answers_from=file.answers_from)
+    return Results(questions, responses, len(every) - len(records))
 
 
 def _response(record: Record) -> Response:
@@ -66,13 +80,16 @@ def _logprobs(value: Any) -> dict[str, float] | None:
     return logprobs if all(len(letter) == 1 and math.isfinite(logprobs[letter]) for letter in logprobs) else None
 
 
-def _against(results: Results, path: Path, data: str) -> Results:
-    questions = load_questions(data, images=False)
-    rows = {row.index: row for row in all_rows(questions)}
+def _against(results: Results, path: Path, source: QuestionFile, data: str) -> Results:
+    rows = {row.index: row for row in all_rows(source.questions)}
+    unscored = source.open_indices - rows.keys()
     fix = "Give the version and language of the data that the predictions were made on."
     for row in all_rows(results.questions):
+        if row.index in unscored:
+            continue
         if row.index not in rows:
             raise UserError(f"{path} has the index {row.index!r}, and {data} does not. {fix}")
         if what := difference(row, rows[row.index]):
             raise UserError(f"{path} and {data} differ in the {what} of index {row.index!r}. {fix}")
-    return Results(questions, results.responses)
+    responses = {index: response for index, response in results.responses.items() if index in rows}
+    return Results(source.questions, responses, results.open_questions + len(results.responses) - len(responses))

@@ -18,7 +18,7 @@ ALIASES = {
     "index": ("index", "question_id", "id", "qid", "idx", "doc_id"),
     "group": ("g_index",),
     "question": ("question", "query"),
-    "options": ("options", "choices"),
+    "options": ("options", "choices", "index2ans"),
     "answer": ("answer", "correct_answer", "answer_key", "ground_truth", "label", "target"),
     "image": (
         *("image", "images", "image_base64", "image_path", "image_file", "image_name", "image_url"),
@@ -52,6 +52,7 @@ def _spelling(name: str) -> str | int:
 def is_header(cells: Iterable[Any]) -> bool:
     keys = set(column_keys(cell for cell in cells if isinstance(cell, str) and len(cell) < 100))
     known = {name for name, aliases in ALIASES.items() if keys.intersection(aliases)}
+    known |= {"question"} if "prompt" in keys else set()
     return bool(known & {"question", "prediction"}) and (len(known) > 1 or "a" in keys)
 
 
@@ -63,6 +64,10 @@ class Record:
     """By `column_keys`."""
     nan_is_absent: bool = False
     """The hub's Parquet files spell an empty cell "nan"."""
+
+    @property
+    def file(self) -> str:
+        return self.place.rpartition(", ")[0]
 
     def column(self, name: str) -> str | None:
         return next((key for key in ALIASES.get(name, (name,)) if key in self.cells), None)

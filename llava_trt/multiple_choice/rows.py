@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from llava_trt.multiple_choice.cells import answer_letter, read_answers, read_options
+from llava_trt.multiple_choice.answers import answer_letter, read_answers
+from llava_trt.multiple_choice.cells import dots_are_labels, read_options
 from llava_trt.multiple_choice.circular import group_rows
 from llava_trt.multiple_choice.questions import Index, Question, Row, StoredImage
 from llava_trt.multiple_choice.records import Record, as_index, excerpt
@@ -37,10 +38,14 @@ def read_indices(records: Sequence[Record]) -> list[Index]:
 
 
 def to_questions(
-    records: Sequence[Record], images: Sequence[tuple[StoredImage, ...]] | None = None, askable: bool = True
+    records: Sequence[Record],
+    images: Sequence[tuple[StoredImage, ...]] | None = None,
+    askable: bool = True,
+    answers_from: int | None = None,
 ) -> list[Question]:
     """Rows that are only to be scored need not be `askable`: they may lack the question and the options' texts."""
-    texts, options = map(list, zip(*map(read_options, records), strict=True))
+    dots_label = dots_are_labels(records)
+    texts, options = map(list, zip(*(read_options(record, dots_label) for record in records), strict=True))
     hints = [record.text("hint") for record in records]
     if found := _find_filler(records, hints, options):
         place, filler = found
@@ -59,7 +64,7 @@ def to_questions(
         texts,
         hints,
         options,
-        read_answers(records, options),
+        read_answers(records, options, answers_from),
         _labels(records, "category"),
         _labels(records, "l2_category"),
         _in_chinese(texts, options),
@@ -81,6 +86,9 @@ def to_questions(
         )
         for record, index, text, hint, choices, answer, category, l2_category, chinese, pictures in columns
     ]
+    if images is not None:
+        for record, row in zip(records, rows, strict=True):
+            _check_placeholders(record, row)
     groups = [record.text("group") for record in records]
     if not any(groups):
         return group_rows(rows)
@@ -127,6 +135,17 @@ def _check_askable(record: Record, question: str, options: dict[str, str]) -> No
     if len(options) < 2:
         column = ("b" if "A" in options else "a") if "a" in record.cells else "options"
         raise record.error(column, "a question needs two options or more. Give columns A, B, ... or a list")
+
+
+def _check_placeholders(record: Record, row: Row) -> None:
+    """A model reads `<image>` as a picture's place. Options may be pictures, but one alone is surely meant as text."""
+    marked = [letter for letter, text in row.options.items() if "<image>" in text]
+    places = "".join([row.hint, row.question, *row.options.values()]).count("<image>")
+    if marked and (len(marked) == 1 or places != len(row.images)):
+        raise record.error(
+            marked[0].lower() if "a" in record.cells else "options",
+            "the model would read <image> as a picture's place, and not as text. Reword the option, as in < image >",
+        )
 
 
 def _with_answer_letters(records: Sequence[Record], options: list[dict[str, str]]) -> list[dict[str, str]]:

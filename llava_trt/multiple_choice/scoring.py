@@ -18,6 +18,8 @@ class Results:
 
     questions: list[Question]
     responses: Mapping[Index, Response]
+    open_questions: int = 0
+    """How many of a prediction file's questions have no options. They are not among `questions`."""
 
     @property
     def has_answers(self) -> bool:
@@ -75,6 +77,7 @@ def score(results: Results) -> dict[str, Any]:
         "failed": outcomes["failed"],
         "missing": outcomes["missing"],
         "truncated": sum(response.finish_reason == "length" for response in replied),
+        "open_questions": results.open_questions,
         "incomplete": len(incomplete),
         "incomplete_questions": incomplete,
         "by_logprobs": by_logprobs,

@@ -1,8 +1,29 @@
 """What a user can choose for an evaluation. The docstrings are the flags' help."""
 
-from pydantic import PositiveInt
+from typing import Annotated
 
+from pydantic import Field, PositiveInt, field_validator
+
+from llava_trt.errors import UserError
 from llava_trt.options import Frozen
+
+
+class FileOptions(Frozen):
+    """What a question or prediction file can leave unclear."""
+
+    encoding: str | None = None
+    """The encoding of the text files, such as cp1252, gb18030 or shift_jis. Default: told from each file."""
+    answers_from: Annotated[int, Field(ge=0, le=1)] | None = None
+    """0 or 1: where answers are numbers, the one that means the first option. Default: 0."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, name: str | None) -> str | None:
+        try:
+            "a".encode("utf-8" if name is None else name)
+        except (LookupError, ValueError):
+            raise UserError(f"--encoding {name!r} is unknown. Give a name such as utf-8, cp1252 or gb18030.") from None
+        return name
 
 
 class EvalOptions(Frozen):
@@ -14,3 +35,7 @@ class EvalOptions(Frozen):
     """llava, llava-chat, smolvlm, smolvlm-general, vlmevalkit, vlmevalkit-llava or lmms-eval. Default: the model's."""
     rotate: bool = False
     """Make CircularEval's passes for data that has none."""
+
+
+class RunOptions(FileOptions, EvalOptions):
+    """The flags of `eval` that are not the model's."""

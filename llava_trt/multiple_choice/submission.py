@@ -1,4 +1,4 @@
-"""The workbook that MMBench's submission server takes."""
+"""A run's replies as a workbook in MMBench's submission layout, which other toolkits read."""
 
 import io
 from pathlib import Path

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,32 +13,34 @@ from llava_trt.errors import UserError, first_line
 from llava_trt.multiple_choice.encoding import detect_encoding
 from llava_trt.multiple_choice.records import ALIASES, Record, column_keys, is_header
 
+logger = logging.getLogger(__name__)
+
 _HEADER_SEARCH_ROWS = 30
 _SEPARATORS = "\t,;|"
 _NO_HEADER = (
     "has no header row. Name the columns: question, A, B, ... (or options), answer and image, "
     "or for predictions index and prediction."
 )
-_READ_COLUMNS = {"hint", "category", *itertools.chain(*ALIASES.values())}
+_READ_COLUMNS = {"hint", "context", "category", "conversations", *itertools.chain(*ALIASES.values())}
 # lmms-eval logs a sample's question and answer under these keys.
 _NESTED = ("doc", "submission", "gpt_eval_score")
 _JSON_START = re.compile(r"\s*+(?://.*+\s*+)*+(?:\{|\[\s*[{\]])")
 _FENCE = re.compile(r"```\w*\s*")
 
 
-def read_records(path: Path) -> Iterator[Record]:
+def read_records(path: Path, encoding: str | None = None) -> Iterator[Record]:
     """The format is told from the content, so a wrong extension does no harm."""
     if not path.is_file():
         raise UserError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
     with path.open("rb") as file:
         start = file.read(4)
-    if start == b"PAR1":
-        return _parquet(path)
-    if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-        return _workbook(path)
+    if binary := {b"PAR1": _parquet, b"PK\x03\x04": _workbook, b"\xd0\xcf\x11\xe0": _workbook}.get(start):
+        if encoding:
+            logger.warning("%s is not a text file, so --encoding does not apply to it.", path)
+        return binary(path)
     if start.startswith(b"\x1f\x8b"):
         raise UserError(f"{path} is compressed. Unpack it first.")
-    encoding = detect_encoding(path)
+    encoding = detect_encoding(path, encoding)
     head = [line[:4096] for line in itertools.islice(_lines(path, encoding), _HEADER_SEARCH_ROWS)]
     if not "".join(head).strip():
         raise UserError(f"{path} is empty. Save or download it again.")
@@ -57,14 +60,17 @@ def mapping_record(place: str, value: Any, nan_is_absent: bool = False) -> Recor
 
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
-    with path.open(encoding=encoding) as file:
-        first = file.readline().lstrip("\ufeff")
-        if not _FENCE.fullmatch(first):
-            yield first
-            yield from file
-        else:
-            yield "\n"
-            yield from (line for line in file if line.strip() != "```")
+    try:
+        with path.open(encoding=encoding) as file:
+            first = file.readline().lstrip("\ufeff")
+            if not _FENCE.fullmatch(first):
+                yield first
+                yield from file
+            else:
+                yield "\n"
+                yield from (line for line in file if line.strip() != "```")
+    except UnicodeError as error:
+        raise UserError(f"Cannot read {path} as {encoding}: {first_line(error)}. Save it as UTF-8.") from None
 
 
 def _delimited(path: Path, lines: Iterable[str], head: list[str]) -> Iterator[Record]:
@@ -113,7 +119,7 @@ def _under_header(path: Path, rows: Iterator[tuple[int, Sequence[Any]]]) -> Iter
     header_row, header = next(rows)
     keys = column_keys(header)
     for at, key in enumerate(keys):
-        if key in keys[:at] and (len(key) == 1 or key in _READ_COLUMNS):
+        if key in keys[:at] and (len(key) == 1 or key in _READ_COLUMNS or key.startswith("image")):
             raise UserError(f"{path}, row {header_row}: two columns are named {header[at]!r}. Remove or rename one.")
     named = max(at for at, key in enumerate(keys) if key) + 1
     for number, cells in rows:

@@ -5,7 +5,7 @@ import pytest
 from llava_trt import UserError
 from llava_trt.multiple_choice import catalogue
 from llava_trt.multiple_choice.data import load_questions
-from tests.multiple_choice.files import save
+from tests.multiple_choice.files import delimited, prediction_rows, save, without
 from tests.support.tiny import picture
 
 
@@ -53,3 +53,18 @@ def test_a_data_set_through_datasets(tmp_path, monkeypatch):
     assert (found.options, found.answer, found.images[0].read()) == ({"A": "x", "B": "y"}, "B", picture())
     with pytest.raises(UserError, match="Cannot load"):
         load_questions(f"hub:{folder}:train")
+
+
+def test_a_test_split_is_scored_if_it_has_answers(cli, server, tmp_path, monkeypatch):
+    rows = [row | {"split": "test"} for row in prediction_rows(wrong={2})]
+    content = delimited(without(rows, "prediction")).encode()
+    server.pages["/MMBench_TEST_EN_V11.tsv"] = content
+    entry = catalogue.find("MMBench_TEST_EN_V11")._replace(md5=hashlib.md5(content).hexdigest())
+    monkeypatch.setattr(catalogue, "BENCHMARKS", (entry,))
+    monkeypatch.setenv(catalogue.MIRROR_VARIABLE, server.url)
+    monkeypatch.setattr(catalogue, "cache_dir", lambda: tmp_path)
+    (tmp_path / "data").mkdir()
+    save(tmp_path / "data" / "MMBench_TEST_EN_V11.tsv", without(rows, "prediction", "answer"))  # An older download.
+    replies = save(tmp_path / "submission.xlsx", without(rows, "answer"))
+    assert "MMBench_TEST_EN_V11" in cli("score", replies).err
+    assert cli("score", replies, "--data", "MMBench_TEST_EN_V11", "--json").json["correct"] == 2

@@ -79,6 +79,34 @@ def test_awkward_options(reply, options, choice):
     assert extract_choice(reply, dict(zip("ABCDEFGHI", options, strict=False))) == choice
 
 
+ASKED = "What is it?\nA. cat\nB. dog\nC. red fox\nD. fox\nAnswer with the letter."
+
+
+@pytest.mark.parametrize(
+    ("reply", "choice"),
+    [
+        (f"USER: \n{ASKED} ASSISTANT: B", "B"),
+        (f"<s>[INST] <image>\n{ASKED} [/INST] a dog</s>", "B"),
+        (f"system\nBe brief.\nuser\n{ASKED}\nassistant\nB", "B"),
+        (f"<|im_start|>user\n{ASKED}<|im_end|>\n<|im_start|>assistant\nB<|im_end|>", "B"),
+        (f"user\n\n{ASKED}\nmodel\nB", "B"),
+        (f"User:{ASKED}\nAssistant: Answer: B", "B"),
+        (f"{ASKED}\nB", "B"),
+        (f"USER: Is it?\nA. yes\nB. no ASSISTANT: A USER: {ASKED} ASSISTANT: B USER: Sure? ASSISTANT: C", "B"),
+        ("B\nUSER: Sure? ASSISTANT: C", "B"),
+        ("USER: A dog? ASSISTANT:", None),
+        ("USER: One? ASSISTANT: A USER: Two? ASSISTANT: B", None),
+        (r"Answer: \( B \)", "B"),
+        (r"The answer is \(\mathbf{(B)}\).", "B"),
+        (r"So \[ \boxed{\text{Answer: } B} \]", "B"),
+        (r"\[ \boxed{\textbf{B. } \text{dog}} \]", "B"),
+        (r"The answer is \( C = 5 \)", None),
+    ],
+)
+def test_replies_saved_with_their_prompt_or_set_in_latex(reply, choice):
+    assert extract_choice(reply, ANIMALS) == choice
+
+
 WORDS = st.lists(st.text("nopqrstu", min_size=5, max_size=8).map("x{}x".format), min_size=2, max_size=10, unique=True)
 FORMS = ["{0}", "({1})", "{0}. {2}", "{2}", "A {2}.", "答案是{0}。", "选项{0}", "The answer is {0}.", "{0}: " + LONG]
 
@@ -105,7 +133,7 @@ def test_any_reply_gives_an_offered_letter_or_none(reply, texts):
     assert extract_choice(reply, options) in (*options, None)
 
 
-@pytest.mark.parametrize("unit", ["A ", "(", "answer is ", "<think>", " ", "not dog "])
+@pytest.mark.parametrize("unit", ["A ", "(", "answer is ", "<think>", " ", "not dog ", "\n", "\\text{", "ASSISTANT: "])
 def test_a_degenerate_reply_does_not_hang(unit):
     started = time.process_time()
     assert extract_choice("x " + unit * 10_000 + "x", ANIMALS) is None

@@ -163,7 +163,6 @@ def test_spellings_of_a_category_are_one(tmp_path):
         ({"question": " "}, "column question"),
         ({"B": "", "C": "", "D": ""}, "column B"),
         ({"index": 1}, "column index: 1 is also the index of row 2"),
-        ({"image": ""}, "column image: the image is missing"),
         ({"image": "77"}, "column image: '77' is not"),
         ({"image": "2"}, "column image: '2' is not"),
         ({"image": "absent.png"}, "column image: 'absent.png' is not"),

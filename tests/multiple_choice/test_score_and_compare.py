@@ -96,7 +96,7 @@ def test_compare_counts_rows_for_agreement_and_questions_for_the_test(cli, pair)
     assert pick(result, "agreement", "right_to_wrong", "wrong_to_right", "drop") == (87.5, 3, 1, 20)
     assert result["p_value"] == pytest.approx(10 / 16)
     assert [flip["index"] for flip in result["flips"]] == [1, 2, 1000002, 3, 4]
-    assert "35 / 40 rows" in cli("compare", *pair).out
+    assert "35 / 40 prompts" in cli("compare", *pair).out
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,8 @@ def test_a_fraction_says_how_it_was_read(cli, pair, value, status, read_as):
 
 
 def test_rows_without_a_reply_are_pointed_out(cli, tmp_path, pair):
-    assert "1 rows lack a reply" in cli("compare", pair[0], save(tmp_path / "cut.csv", prediction_rows(10)[:-1])).err
+    outcome = cli("compare", pair[0], save(tmp_path / "cut.csv", prediction_rows(10)[:-1]))
+    assert "1 prompts lack a reply" in outcome.err
 
 
 def test_lmms_evals_older_log_with_nan_for_absent_options(cli, tmp_path):
@@ -159,6 +160,6 @@ def test_two_unparsed_replies_agree_only_if_they_are_the_same_text(cli, tmp_path
 
     first = predictions("a.xlsx", "No idea", "Hard to say", "Who knows", "Pass")
     outcome = cli("compare", first, predictions("b.xlsx", *["!!!"] * 4), "--min-agreement", 98)
-    assert (outcome.status, "0 / 4 rows" in outcome.out, "'!!!'" in outcome.out) == (1, True, True)
+    assert (outcome.status, "0 / 4 prompts" in outcome.out, "'!!!'" in outcome.out) == (1, True, True)
     result = cli("compare", first, predictions("c.xlsx", " No idea", "Hard to say", "Who knows", "x"), "--json").json
     assert (result["agreement"], result["unparsed_in_both"], len(result["flips"])) == (75, 4, 1)

@@ -96,7 +96,7 @@ def test_a_server_without_logprobs_gives_no_second_score(run, server):
 
 def test_a_dead_server_stops_the_run(server, tmp_path):
     server.reply = lambda body: (503, b"")
-    with pytest.raises(llava_trt.UserError, match="32 rows failed"):
+    with pytest.raises(llava_trt.UserError, match="32 requests failed"):
         llava_trt.evaluate(server.url, save(tmp_path / "q.tsv", question_rows(20)), retries=0)
 
 
