@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# On Linux, PyPI's torch brings gigabytes of CUDA libraries. `make TORCH_INDEX=` takes it even where there is no GPU.
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 .PHONY: demo test test-gpu test-peers lint
 
@@ -25,10 +27,19 @@ lint: .venv/.installed-dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: pyproject.toml | $(BIN)/python
+# Their dependencies come with the project's, so an index that cannot be reached is asked only twice.
+.venv/.torch: | $(BIN)/python
+	@if [ -n "$(TORCH_INDEX)" ] && [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+	  echo "No GPU: looking for torch's CPU build."; \
+	  $(BIN)/pip install --quiet --no-deps --retries 0 --timeout 15 --index-url "$(TORCH_INDEX)" torch torchvision || \
+	    echo "It is not to be had, so PyPI's larger build is installed instead."; \
+	fi
+	touch $@
+
+.venv/.installed: pyproject.toml | .venv/.torch
 	$(BIN)/pip install --quiet -e .
 	touch $@
 
-.venv/.installed-dev: pyproject.toml | $(BIN)/python
+.venv/.installed-dev: pyproject.toml | .venv/.torch
 	$(BIN)/pip install --quiet -e '.[dev]'
 	touch $@ .venv/.installed
