@@ -11,7 +11,7 @@ from llava_trt.diagnosis.checks.examine import examine
 from llava_trt.diagnosis.checks.resizer import with_same_resizer
 from llava_trt.diagnosis.opening import Opener
 from llava_trt.diagnosis.record_only import record_only
-from llava_trt.diagnosis.report.folder import prepare_folder, write_report
+from llava_trt.diagnosis.report.folder import claim_folder, write_report
 from llava_trt.diagnosis.report.page import render
 from llava_trt.diagnosis.report.summary import result
 from llava_trt.diagnosis.verdict import judge
@@ -41,9 +41,9 @@ def diagnose(
     """
     arguments = sort_arguments(model, processor, reference, output, options)
     task = read_task(data, prompt, images, scorer, arguments)
-    if output is not None:
-        prepare_folder(expanded(output))
     with ExitStack() as stack:
+        if output is not None:
+            stack.enter_context(claim_folder(expanded(output)))
         opener = Opener(arguments, task, stack)
         if arguments.settings.record_only:
             return record_only(opener, arguments)

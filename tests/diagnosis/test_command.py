@@ -5,6 +5,7 @@ import pytest
 import llava_trt
 from eval import planted, quiz
 from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.report.folder import claim_folder
 from llava_trt.diagnosis.report.summary import result
 from llava_trt.diagnosis.verdict import judge
 from tests.support import tiny
@@ -44,6 +45,21 @@ def test_the_flips_are_those_that_eval_and_compare_find(cli, bench, questions, t
     assert {flip["index"] for flip in found["flipped"]} == {flip["index"] for flip in compared["flips"]}
     assert found["accuracy"]["right_to_wrong"] == compared["right_to_wrong"]
     assert any("raise --max-flips" in gap for gap in found["not_checked"])
+
+
+def test_two_diagnoses_do_not_share_a_folder(cli, bench, tmp_path):
+    engine, others = bench.engine(), []
+
+    def embed(token_ids):
+        others[:] = others or [cli("diagnose", engine.folder, "--prompt", "hi", "-o", tmp_path)]
+        return engine.pipeline.embed(token_ids)
+
+    found = llava_trt.diagnose(engine.replace(embed=embed), output=tmp_path, prompt="hello", max_new_tokens=1)
+
+    assert (others[0].status, "Another diagnosis is writing to" in others[0].err) == (2, True)
+    assert json.loads((tmp_path / "diagnosis.json").read_text()) == found
+    with claim_folder(tmp_path):  # The first has let go.
+        pass
 
 
 def test_one_prompt_on_a_healthy_engine_matches(cli, bench, tmp_path):

@@ -2,8 +2,12 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from llava_trt.diagnosis.asking.settings import MEASUREMENTS_FILE, REPORT_FILE, RESULT_FILE
 from llava_trt.diagnosis.measurements import Measurements
@@ -11,8 +15,9 @@ from llava_trt.errors import UserError
 from llava_trt.storage import write_text
 
 
-def prepare_folder(folder: Path) -> None:
-    """Find out now, and not after the run, that the report cannot be written."""
+@contextmanager
+def claim_folder(folder: Path) -> Iterator[None]:
+    """Find out now, and not after the run, that the report cannot be written. Keep other diagnoses out meanwhile."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give -o a folder.")
     taken = [path for name in (MEASUREMENTS_FILE, RESULT_FILE, REPORT_FILE) if (path := folder / name).exists()]
@@ -21,6 +26,12 @@ def prepare_folder(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise UserError(f"Cannot write to {folder}. Give -o another folder.")
+    try:
+        lock = FileLock(folder / ".diagnosis.lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another diagnosis is writing to {folder}. Wait for it, or give -o another folder.") from None
+    with lock:
+        yield
 
 
 def _holds_a_diagnosis(folder: Path) -> bool:
