@@ -14,6 +14,7 @@ RUN python -m venv /opt/llava-trt \
 
 COPY pyproject.toml README.md /usr/src/llava-trt/
 COPY llava_trt /usr/src/llava-trt/llava_trt
+COPY llava_trt_llama_cpp /usr/src/llava-trt/llava_trt_llama_cpp
 RUN /opt/llava-trt/bin/pip install --no-cache-dir /usr/src/llava-trt \
     && ln -s /opt/llava-trt/bin/llava-trt /usr/local/bin/llava-trt \
     && useradd --create-home --uid 10001 llava \
@@ -50,6 +51,7 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 
 COPY pyproject.toml README.md /usr/src/llava-trt/
 COPY llava_trt /usr/src/llava-trt/llava_trt
+COPY llava_trt_llama_cpp /usr/src/llava-trt/llava_trt_llama_cpp
 # The image's pip constraints describe its own Python, not ours.
 RUN env -u PIP_CONSTRAINT /opt/llava-trt/bin/pip install --no-cache-dir "/usr/src/llava-trt[tensorrt-llm]" \
     && ln -s /opt/llava-trt/bin/llava-trt /usr/local/bin/llava-trt \

@@ -16,8 +16,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from llava_trt.storage import atomic_file, cache_dir
+from llava_trt_llama_cpp.messages import RELEASE
 
-RELEASE = "0.3.38"
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Fixed at import, as the tests later point the cache at a folder of their own.
 ROOT = cache_dir() / "peers" / f"llama-cpp-python-{RELEASE}"
@@ -25,6 +25,8 @@ SOURCE = ROOT / f"llama_cpp_python-{RELEASE}" / "vendor" / "llama.cpp"
 STOCK, ONE_TILE, EXACT = ROOT / "stock", ROOT / "one-tile", ROOT / "exact"
 """Programs and libraries: as released; patched to send an image's overview tile alone; and also without the blank
 line that ends the other tiles."""
+PYTHON = ROOT / "python"
+"""For `sys.path`: llama-cpp-python on the released libraries, and llama.cpp's package for writing GGUF files."""
 
 _SETTINGS = {
     "CMAKE_BUILD_TYPE": "Release",
@@ -86,6 +88,17 @@ def _patched(name: str, change: Callable[[str], str]) -> Iterator[None]:
         path.write_text(original, encoding="utf-8")
 
 
+def _bind() -> None:
+    """Installing llama-cpp-python would compile the same source again."""
+    unfinished = ROOT / "unfinished-python"
+    shutil.rmtree(unfinished, ignore_errors=True)
+    _run(sys.executable, "-m", "pip", "install", "--quiet", "--target", unfinished, "diskcache")
+    shutil.copytree(SOURCE.parents[1] / "llama_cpp", unfinished / "llama_cpp")
+    shutil.copytree(SOURCE / "gguf-py" / "gguf", unfinished / "gguf")
+    (unfinished / "llama_cpp" / "lib").symlink_to(Path("..", "..", STOCK.name))
+    unfinished.rename(PYTHON)
+
+
 def build() -> None:
     ROOT.mkdir(parents=True, exist_ok=True)
     if not SOURCE.exists():
@@ -98,6 +111,8 @@ def build() -> None:
     if not EXACT.exists():
         with _patched("mtmd-image.cpp", _without_slices), _patched("mtmd.cpp", _without_blank_line):
             _compile(EXACT)
+    if not PYTHON.exists():
+        _bind()
 
 
 def convert() -> None:

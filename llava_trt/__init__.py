@@ -18,6 +18,7 @@ _PUBLIC = {
     "Subject": "diagnosis.subjects.protocol",
     "UserError": "errors",
     "build": "engine.build",
+    "check_subject": "diagnosis.contract",
     "convert": "checkpoint.convert",
     "diagnose": "diagnosis.run",
     "evaluate": "multiple_choice.evaluate",

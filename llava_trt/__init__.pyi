@@ -1,5 +1,6 @@
 # What `__getattr__` gives, for editors and type checkers.
 from llava_trt.checkpoint.convert import convert
+from llava_trt.diagnosis.contract import check_subject
 from llava_trt.diagnosis.run import diagnose
 from llava_trt.diagnosis.subjects.protocol import Subject
 from llava_trt.engine.build import build
@@ -9,5 +10,16 @@ from llava_trt.errors import UserError
 from llava_trt.language.reply import Reply
 from llava_trt.multiple_choice.evaluate import evaluate
 
-__all__ = ["Model", "Reply", "Subject", "UserError", "build", "convert", "diagnose", "evaluate", "load"]
+__all__ = [
+    "Model",
+    "Reply",
+    "Subject",
+    "UserError",
+    "build",
+    "check_subject",
+    "convert",
+    "diagnose",
+    "evaluate",
+    "load",
+]
 __version__: str

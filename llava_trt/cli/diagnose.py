@@ -29,6 +29,7 @@ def run(
     prompt: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     image: Annotated[list[str] | None, Parameter(json_list=False)] = None,
     reference: str | None = None,
+    mmproj: str | None = None,
     output: Annotated[Path | None, Parameter(name=("--output", "-o"))] = None,
     settings: Annotated[DiagnoseOptions, Parameter(name="*", show_default=False)] = DiagnoseOptions(),  # noqa: B008
     json: JsonFlag = False,
@@ -41,7 +42,7 @@ def run(
     Parameters
     ----------
     model
-        A hub id, a checkpoint folder, an engine folder, or the URL of an OpenAI-compatible server.
+        A hub id, a checkpoint folder, an engine folder, a GGUF file, or the URL of an OpenAI-compatible server.
     data
         A question file, or a benchmark's name such as MMBench_DEV_EN.
     prompt
@@ -50,6 +51,8 @@ def run(
         An image for --prompt. Repeat the flag for several.
     reference
         The checkpoint that transformers runs. Default: the one that the engine was built from.
+    mmproj
+        For a GGUF file, the file that holds its tower and projector.
     output
         The folder for the report.
     """
@@ -63,6 +66,7 @@ def run(
         for flags in (settings, options, server, cluster)
         for name, value in flags.model_dump(exclude_unset=True).items()
     }
+    given |= {} if mmproj is None else {"mmproj": mmproj}
     result = diagnose(model, data, output, prompt=prompt, images=image or (), reference=reference, **given)
     if json:
         say_json(result)

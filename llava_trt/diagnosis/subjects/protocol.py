@@ -132,6 +132,14 @@ class Subject:
     def close(self) -> None:
         """Free what it holds."""
 
+    def notes(self) -> list[str]:
+        """Sentences on how it had to be asked."""
+        return []
+
+    def gaps(self) -> list[str]:
+        """What cannot be checked of it, beyond what follows from `shows` and `takes`."""
+        return []
+
     # The rest is for the subjects that come with llava-trt.
 
     raw_prompts: bool = True
@@ -144,14 +152,6 @@ class Subject:
     def nearest(self, conversation: "Conversation") -> "Conversation":
         """The nearest request that it takes. The reference gets that one too."""
         return conversation
-
-    def notes(self) -> list[str]:
-        """Sentences on how it had to be asked."""
-        return []
-
-    def gaps(self) -> list[str]:
-        """What cannot be checked of it, beyond what follows from `shows` and `takes`."""
-        return []
 
 
 def check_abilities(subject: Subject) -> None:
