@@ -24,7 +24,7 @@ from eval.fault_bench import Bench, Subject
 from eval.planted import FAULTS, Fault
 from llava_trt import Model, UserError
 from llava_trt.diagnosis.stages import LANGUAGE_STAGES, STAGES
-from llava_trt.diagnosis.subjects.transformers_model import wrap_transformers
+from llava_trt.engine.reference import wrap_transformers
 from llava_trt.options import LoadOptions
 from tests.stand_ins.servers import stand_in_server
 

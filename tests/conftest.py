@@ -7,7 +7,7 @@ import pytest
 
 from tests.stand_ins.tensorrt import tensorrt_stand_in  # noqa: F401
 from tests.stand_ins.trtllm import tiny_heads, trtllm_stand_in  # noqa: F401
-from tests.support import tiny
+from tests.support import tiny, tiny_others
 from tests.support.browser import browser, page  # noqa: F401
 from tests.support.exports import export_vision
 
@@ -25,8 +25,9 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
-    """`checkpoints(name)` is the folder of one of `tiny.RECIPES`. Copy it before changing it."""
-    return functools.cache(lambda name: tiny.RECIPES[name](tmp_path_factory.mktemp(name)))
+    """`checkpoints(name)` is the folder of one of `tiny.RECIPES` or `tiny_others.RECIPES`. Copy it to change it."""
+    recipes = tiny.RECIPES | tiny_others.RECIPES
+    return functools.cache(lambda name: recipes[name](tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from llava_trt.checkpoint.description import Activation, Decoder, Rope, Tower
 from llava_trt.errors import UserError
 
 DECODER_TYPES = ("llama", "mistral", "qwen2")
+DESCRIBED_TYPES = ("llava", "llava_next", "llava_onevision", "idefics3", *DECODER_TYPES)
 _TOWER_TYPES = ("clip_vision_model", "siglip_vision_model", "idefics3", "idefics3_vision")
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -22,10 +23,18 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+class UnbuildableError(UserError):
+    """The model computes something that no description can say."""
+
+
+class TransformersOnlyError(UnbuildableError):
+    """It is an image-text model all the same, so the hf back end may run it."""
+
+
 def require(key: str, value: Any, supported: Iterable[Any]) -> None:
     choices = list(supported)
     if value not in choices:
-        raise UserError(
+        raise UnbuildableError(
             f"The checkpoint sets {key} to {value!r}, which is not implemented. "
             f"Use a checkpoint with one of: {', '.join(map(str, choices))}."
         )

@@ -23,6 +23,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_HALVES = {"F16": "float16", "BF16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class StoredTensor:
     name: str
     shape: tuple[int, ...]
     read: Callable[[], Array]
+    dtype: str | None = None
+    """If the file gives it as a float of 16 bits: "float16" or "bfloat16"."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -77,17 +80,23 @@ def tensors_in(path: Path) -> list[StoredTensor]:
     if path.suffix == ".safetensors":
         return _safetensors_tensors(path)
     file = pickles.PickledTensors(path)
-    return [StoredTensor(name, shape, partial(file.read, name)) for name, shape in file.shapes.items()]
+    return [
+        StoredTensor(name, shape, partial(file.read, name), file.halves.get(name))
+        for name, shape in file.shapes.items()
+    ]
 
 
 def _safetensors_tensors(path: Path) -> list[StoredTensor]:
     try:
         with safe_open(path, "numpy") as file:
             names = file.keys()
-            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+            forms = {name: (tuple((part := file.get_slice(name)).get_shape()), part.get_dtype()) for name in names}
     except (OSError, SafetensorError) as error:
         raise pickles.unreadable_weights(path, error) from None
-    return [StoredTensor(name, shape, partial(_read_tensor, path, name)) for name, shape in shapes.items()]
+    return [
+        StoredTensor(name, shape, partial(_read_tensor, path, name), _HALVES.get(dtype))
+        for name, (shape, dtype) in forms.items()
+    ]
 
 
 def _read_tensor(path: Path, name: str) -> Array:

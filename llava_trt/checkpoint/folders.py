@@ -43,7 +43,7 @@ def near(folder: Path, name: str) -> str:
     return str(next((place for place in places if name and os.path.exists(place)), name))  # noqa: PTH110
 
 
-def _download(repository: str, revision: str | None, weights: bool, stem: str) -> Path:
+def _download(repository: str, revision: str | None, weights: bool, stem: str, also: tuple[str, ...] = ()) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import GatedRepoError
 
@@ -62,7 +62,7 @@ def _download(repository: str, revision: str | None, weights: bool, stem: str) -
 
     try:
         if not weights:
-            return fetch()
+            return fetch(*also)
         folder = fetch(".safetensors", NON_LORA_FILE, PROJECTOR_FILE)
         found = any(not file.name.startswith(others) for file in folder.glob(f"{stem}*.safetensors"))
         return folder if found else fetch(".bin")
@@ -95,6 +95,13 @@ def folder_digest(folder: Path, weights: bool = True) -> str:
     suffixes = SETTINGS_SUFFIXES + (_WEIGHT_SUFFIXES if weights else ())
     files = [file for file in sorted(folder.iterdir()) if file.suffix in suffixes and file.is_file()]
     return joint_digest(f"{file.name}\0{file_digest(file)}" for file in files)
+
+
+def code_digest(name: str, folder: Path, revision: str | None) -> str:
+    """Of a checkpoint's Python files. They are fetched if it is on the hub, and not run."""
+    if revision:
+        _download(name, revision, weights=False, stem="", also=(".py",))
+    return joint_digest(f"{file.name}\0{file_digest(file)}" for file in sorted(folder.glob("*.py")))
 
 
 def joint_digest(parts: Iterable[str]) -> str:

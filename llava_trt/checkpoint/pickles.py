@@ -24,6 +24,8 @@ class PickledTensors:
         self._mappable = zipfile.is_zipfile(path)
         tensors = self._load()
         self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in tensors.items()}
+        self.halves = {name: dtype for name, dtype in dtypes.items() if dtype in ("float16", "bfloat16")}
         # The format from before torch 1.6 can only be read whole.
         self._whole = None if self._mappable else tensors
 

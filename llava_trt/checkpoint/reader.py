@@ -10,14 +10,14 @@ from typing import Any, Protocol
 from tokenizers import Tokenizer
 
 from llava_trt.checkpoint.adapters import merged
-from llava_trt.checkpoint.configs import DECODER_TYPES, describe_decoder
+from llava_trt.checkpoint.configs import DECODER_TYPES, TransformersOnlyError, UnbuildableError, describe_decoder
 from llava_trt.checkpoint.description import ModelDescription, SingleTile, Vision
 from llava_trt.checkpoint.families import idefics3, llava, llava_next, text
 from llava_trt.checkpoint.files import read_json
 from llava_trt.checkpoint.original.model import ARCHITECTURES, load_original
 from llava_trt.checkpoint.parts import Parts, load_parts
 from llava_trt.checkpoint.processors import describe_chat, generation_settings, plain_tokenizer, with_aspect
-from llava_trt.checkpoint.source import CheckpointSource
+from llava_trt.checkpoint.source import CheckpointSource, brings_code
 from llava_trt.checkpoint.templates import chat_template, end_of_reply
 from llava_trt.checkpoint.weights import EMBEDDINGS, HEAD, Renames, Weights
 from llava_trt.errors import UserError, first_line
@@ -75,7 +75,31 @@ def describe_checkpoint(source: CheckpointSource) -> tuple[Parts, ModelDescripti
     """With the user's choices applied, and before the weights are checked."""
     config = read_json(source.holding("config.json") / "config.json")
     _refuse_quantised(source, config)
-    with _quietly(), _blaming_the_files(source):
+    try:
+        return _describe(source, config)
+    except UnbuildableError as error:
+        if source.tower or source.base or not (needs_remote_code(config) or _is_image_text(config)):
+            raise
+        kind = str(config.get("model_type"))
+        cause = str(error) if kind in _FAMILIES else f"Its model_type is {kind!r}, and engines take {_buildable()}."
+        raise TransformersOnlyError(
+            f"No engine can be built from {source.name}. {cause} Without one, --backend hf runs it in generate, eval "
+            "and serve, and it can be the --reference with which diagnose checks any other engine."
+        ) from None
+
+
+def needs_remote_code(config: dict[str, Any]) -> bool:
+    return brings_code(config) and not _is_image_text(config)
+
+
+def _is_image_text(config: dict[str, Any]) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    return str(config.get("model_type")) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def _describe(source: CheckpointSource, config: dict[str, Any]) -> tuple[Parts, ModelDescription]:
+    with _quietly(), blaming_the_files(source):
         if source.tower:
             parts = load_original(source, source.tower, config)
         else:
@@ -124,11 +148,14 @@ def _use_template(parts: Parts, vision: Vision | None, choice: str) -> None:
 
 def _family(source: CheckpointSource, config: dict[str, Any]) -> Family:
     if (model_type := str(config.get("model_type"))) not in _FAMILIES:
-        raise UserError(
-            f"{source.name} has model_type {model_type!r}, which is not supported. Use one of: "
-            f"{', '.join(_FAMILIES)}; or, in LLaVA's original format: {', '.join(ARCHITECTURES)}."
+        raise UnbuildableError(
+            f"{source.name} has model_type {model_type!r}, which is not supported. Use one of: {_buildable()}."
         )
     return _FAMILIES[model_type]
+
+
+def _buildable() -> str:
+    return f"{', '.join(_FAMILIES)}; or, in LLaVA's original format: {', '.join(ARCHITECTURES)}"
 
 
 def _with_aspect(parts: Parts, family: Family, aspect: Aspect | None) -> Vision | None:
@@ -163,7 +190,7 @@ def _quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _blaming_the_files(source: CheckpointSource) -> Iterator[None]:
+def blaming_the_files(source: CheckpointSource) -> Iterator[None]:
     """transformers and tokenizers raise errors of any type, bare `Exception` too, on a malformed file."""
     try:
         yield

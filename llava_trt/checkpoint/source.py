@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from llava_trt.checkpoint.configs import DESCRIBED_TYPES
 from llava_trt.checkpoint.files import ADAPTER_CONFIG, PROJECTOR_FILE, has_weights, mentions, read_json
-from llava_trt.checkpoint.folders import file_digest, find, folder_digest, joint_digest, near
+from llava_trt.checkpoint.folders import code_digest, file_digest, find, folder_digest, joint_digest, near
 from llava_trt.checkpoint.templates import TEMPLATE_NAMES
 from llava_trt.checkpoint.tower_source import OPEN_CLIP_FOLDER, TowerSource, locate_tower
 from llava_trt.errors import UserError
@@ -40,6 +41,16 @@ def is_original(config: dict[str, Any]) -> bool:
     return "mm_vision_tower" in config and (causal or "vision_config" not in config)
 
 
+def brings_code(config: dict[str, Any]) -> bool:
+    """Whether the checkpoint names Python files of its own, and is of no family that is read without them."""
+    own = (
+        any(str(key).startswith("AutoModel") for key in code)
+        if isinstance(code := config.get("auto_map"), dict)
+        else False
+    )
+    return own and config.get("model_type") not in DESCRIBED_TYPES and not is_original(config)
+
+
 def locate(
     model: str | os.PathLike[str], revision: str | None = None, options: CheckpointOptions | None = None
 ) -> CheckpointSource:
@@ -61,6 +72,7 @@ def locate(
     parts = {
         "base": base and folder_digest(base),
         "tower": tower and tower.identity,
+        "code": brings_code(config) and code_digest(name, folder, revision),
         "aspect": given.aspect,
         "template": given.template and _template_identity(given.template),
     }

@@ -1,6 +1,7 @@
 """Block-wise weight quantisation, in the layout of ONNX Runtime's MatMulNBits. It needs no calibration data."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -108,7 +109,15 @@ def pack(codes: Array, bits: int) -> Array:
 
 def round_trip(weight: Array, scheme: Scheme) -> Array:
     """The float32 weight that a quantised engine multiplies by, in effect."""
-    quantized = quantize(weight, scheme)
-    blocks = (quantized.codes.astype(np.float32) - quantized.zeros[..., None]) * quantized.scales[..., None]
-    rows = scheme.rotate(blocks).reshape(len(weight), -1)
-    return np.ascontiguousarray(rows[:, : weight.shape[1]])
+    return np.concatenate([rows for _, rows in restored_rows(quantize(weight, scheme), scheme, weight.shape[1])])
+
+
+def restored_rows(quantized: Quantized, scheme: Scheme, inputs: int) -> Iterator[tuple[int, Array]]:
+    """That weight, some rows at a time, each with the number of the first."""
+    step = max(_WEIGHTS_AT_ONCE // inputs, 1)
+    for start in range(0, len(quantized.codes), step):
+        some = slice(start, start + step)
+        blocks = quantized.codes[some].astype(np.float32)
+        blocks -= quantized.zeros[some, :, None]
+        blocks *= quantized.scales[some, :, None]
+        yield start, scheme.rotate(blocks).reshape(len(blocks), -1)[:, :inputs]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +51,10 @@ def injected_request(
     token_ids = _token_ids(tensors, prompt, len(embeds))
     if prompt and prompt.token_ids != token_ids:
         logger.warning("The embeddings came with other token ids than the prompt's, so the prompt is not used.")
-    spans = prompt.image_spans if prompt and prompt.token_ids == token_ids else ()
+    if not prompt or prompt.token_ids != token_ids:
+        prompt = Prompt((0,) * len(embeds) if token_ids is None else token_ids)
     if "image_spans" in tensors:
-        spans = _spans(tensors["image_spans"], len(embeds))
-    prompt = Prompt((0,) * len(embeds) if token_ids is None else token_ids, spans)
+        prompt = replace(prompt, image_spans=_spans(tensors["image_spans"], len(embeds)))
     # A copy, because the request may run after the caller has gone on to change the array.
     return LanguageRequest(prompt, embeds.copy(), sampling, injected=True, has_token_ids=token_ids is not None)
 

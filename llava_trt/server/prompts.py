@@ -26,7 +26,7 @@ from llava_trt.server.limits import logprob_tokens
 from llava_trt.server.metrics import Metrics
 from llava_trt.server.schema import ChatRequest, CompletionRequest, ImagePart, TextPart
 from llava_trt.server.vocabulary import Vocabulary
-from llava_trt.vision.pixels import ImageFile
+from llava_trt.vision.pixels import ImageFile, TileLayout
 
 # 256 MiB in float32, held until the reply ends.
 MAX_PROMPT_LOGITS = 2**26
@@ -125,7 +125,11 @@ class PromptBuilder:
                 raise ApiError(400, f"{message} Give one image token for each row.", "prompt_token_ids")
             return self._pipeline.splice(prompt, text_embeds, image_rows)
 
-        pipeline = dataclasses.replace(self._pipeline, prompt=lambda *_: prompt, splice=splice)
+        def prompter(conversation: Conversation, layouts: Sequence[TileLayout]) -> Prompt:
+            extras = "" if self._facts.described else self._pipeline.prompt(conversation, layouts).extras
+            return dataclasses.replace(prompt, extras=extras)
+
+        pipeline = dataclasses.replace(self._pipeline, prompt=prompter, splice=splice)
         object.__setattr__(pipeline, "features", self._pipeline.features)  # Its images are encoded as before.
         return pipeline
 

@@ -1,5 +1,6 @@
 """One request through transformers' `generate`, observed and steered from its logits processors."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 import torch
 from transformers import LogitsProcessorList, MaxLengthCriteria, StoppingCriteriaList
 
-from llava_trt.backends.hf.families import Family
-from llava_trt.backends.hf.runtime import to_numpy, to_torch, watching
+from llava_trt.backends.hf.feed import Feed
+from llava_trt.backends.hf.runtime import to_numpy, watching
 from llava_trt.backends.hf.settings import generate_arguments
 from llava_trt.dtypes import Array
 from llava_trt.errors import NumericalError, UserError
@@ -21,14 +22,14 @@ class _Closed(Exception):
 
 
 class Generation:
-    def __init__(self, family: Family, request: LanguageRequest, stream: TokenStream, max_seq_len: int) -> None:
-        self._family = family
+    def __init__(self, feed: Feed, request: LanguageRequest, stream: TokenStream, max_seq_len: int) -> None:
+        self._feed = feed
         self._request = request
         self._stream = stream
         self._history = request.prompt.token_ids if request.has_token_ids else ()
         self._constraint = None if request.forced_tokens else request.constraint
         self._budget = request.token_budget(max_seq_len)
-        self._device = next(family.decoder.parameters()).device
+        self._device = feed.model.get_input_embeddings().weight.device
         self._random = torch.Generator(self._device)
         if request.sampling.seed is None:
             self._random.seed()
@@ -36,18 +37,19 @@ class Generation:
             self._random.manual_seed(request.sampling.seed)
         self._prefill_hooks = ExitStack()
         self._taps: list[Array] = []
-        self._final_states: list[torch.Tensor] = []
+        self._prompt_logits: Callable[[], torch.Tensor] | None = None
         self._raw = self._processed = torch.empty(0)
 
     def run(self) -> None:
-        request, model, decoder = self._request, self._family.model, self._family.decoder
+        request, model, layers = self._request, self._feed.model, self._feed.layers
         token_ids = torch.tensor([self._history], dtype=torch.long, device=self._device)
-        with suppress(_Closed), watching(decoder.layers, self._stop_if_closed), self._prefill_hooks:
-            self._watch_prefill()
+        with suppress(_Closed), watching(layers, self._stop_if_closed), self._prefill_hooks:
+            arguments, self._prompt_logits = self._feed.start(request, self._prefill_hooks)
+            if request.taps:
+                self._prefill_hooks.enter_context(watching(layers, self._tap))
             model.generate(
-                input_ids=token_ids,  # Only the penalties read these.
-                inputs_embeds=to_torch(request.embeds, decoder)[None],
-                attention_mask=token_ids.new_ones((1, len(request.embeds))),
+                input_ids=token_ids,  # Beside embeddings, only the penalties read these.
+                **arguments,
                 logits_processor=LogitsProcessorList([self._adjust]),
                 custom_generate=self._decode,
                 **generate_arguments(model.generation_config, request.sampling, len(request.embeds), self._budget),
@@ -85,21 +87,16 @@ class Generation:
         if self._stream.closed:
             raise _Closed
 
-    def _watch_prefill(self) -> None:
-        decoder, positions = self._family.decoder, list(self._request.logit_positions)
-        if positions:
-            final = watching([decoder.norm], lambda states: self._final_states.append(states[0, positions]))
-            self._prefill_hooks.enter_context(final)
-        if self._request.taps:
-            taps = watching(decoder.layers, lambda states: self._taps.append(to_numpy(states[0, positions])))
-            self._prefill_hooks.enter_context(taps)
+    def _tap(self, states: torch.Tensor) -> None:
+        self._taps.append(to_numpy(states[0, list(self._request.logit_positions)]))
 
     def _receive(self, token_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        if self._final_states:
+        if prompt_logits := self._prompt_logits:
+            self._prompt_logits = None
             self._prefill_hooks.close()
-            # A call of its own, so that the first token's logits are the same whether or not these are wanted.
-            prompt_logits = to_numpy(self._family.head(self._final_states.pop()))
-            self._stream.prefill = Prefill(logits=prompt_logits, taps=np.stack(self._taps) if self._taps else None)
+            if self._request.logit_positions:
+                taps = np.stack(self._taps) if self._taps else None
+                self._stream.prefill = Prefill(logits=to_numpy(prompt_logits()), taps=taps)
         self._raw = logits[0]
         return logits.clone()
 

@@ -5,23 +5,22 @@ import threading
 from collections import deque
 from typing import Any
 
-from llava_trt.backends.hf.families import Family
+from llava_trt.backends.hf.feed import Feed
 from llava_trt.backends.hf.generation import Generation
 from llava_trt.backends.hf.runtime import running
 from llava_trt.errors import EngineError
-from llava_trt.language.request import Capability, LanguageLimits, LanguageRequest
+from llava_trt.language.request import LanguageLimits, LanguageRequest
 from llava_trt.language.stream import TokenStream
 
 CLOSED = "The model has been closed. Load it again."
 
 
 class TransformersLanguage:
-    capabilities = frozenset(Capability)
-
-    def __init__(self, family: Family, limits: LanguageLimits, threads: int | None) -> None:
+    def __init__(self, feed: Feed, limits: LanguageLimits, threads: int | None) -> None:
         self.limits = limits
         self.failure: str | None = None
-        self._family = family
+        self.capabilities = feed.capabilities
+        self.feed = feed
         self._threads = threads
         self._queue: deque[tuple[LanguageRequest, TokenStream]] = deque()  # The first is the one that is running.
         self._lock = threading.Lock()
@@ -30,10 +29,10 @@ class TransformersLanguage:
     @property
     def model(self) -> Any:
         """transformers' own model, for running it at another precision or with another attention kernel."""
-        return self._family.model
+        return self.feed.model
 
     def submit(self, request: LanguageRequest) -> TokenStream:
-        request.check(self.limits, self.capabilities)
+        self.feed.check(request, self.limits)
         stream = TokenStream()
         with self._lock:
             if self.failure:
@@ -67,7 +66,7 @@ class TransformersLanguage:
             return
         try:
             with running(self._threads):
-                Generation(self._family, request, stream, self.limits.max_seq_len).run()
+                Generation(self.feed, request, stream, self.limits.max_seq_len).run()
         except Exception as error:
             stream.fail(error)
 

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from PIL.Image import Image
 
+from llava_trt.backends.hf.anatomy import Anatomy
 from llava_trt.backends.hf.assembly import TOKENISES_SIDES
+from llava_trt.backends.hf.generic.extras import placed
+from llava_trt.backends.hf.generic.inputs import with_image_processor
 from llava_trt.backends.hf.language import TransformersLanguage
+from llava_trt.backends.hf.resizers import PREPROCESSORS
 from llava_trt.backends.hf.runtime import running, to_numpy
 from llava_trt.backends.hf.settings import UNSUPPORTED
 from llava_trt.backends.hf.text import Prompter
-from llava_trt.backends.hf.vision import Preprocessor
 from llava_trt.dtypes import Array
 from llava_trt.pipeline import Pipeline
 from llava_trt.prompt.conversation import Conversation
@@ -34,17 +37,18 @@ def plain_generate(pipeline: Pipeline, conversation: Conversation, max_new_token
     prompter, language, preprocess = pipeline.prompt, pipeline.language, pipeline.preprocess
     if not (isinstance(prompter, Prompter) and isinstance(language, TransformersLanguage)):
         return None
-    model, options = language.model, None
+    model, processor = language.model, prompter.processor
+    options: Mapping[str, Any] | None = None
     if not conversation.images:
         options = {}
-    elif isinstance(preprocess, Preprocessor):
-        options = preprocess.plain_options
+    elif isinstance(preprocess, PREPROCESSORS):
+        options, processor = preprocess.plain_options, with_image_processor(processor, preprocess.image_processor)
     if options is None or getattr(model.config, TOKENISES_SIDES, False):
         return None
     images = [pipeline.image(file) for file in conversation.images]
     with running(None):
         with prompter.lock:
-            inputs = plain_inputs(prompter.processor, prompter.template, conversation, images, options)
+            inputs = plain_inputs(processor, prompter.template, conversation, images, options)
         return greedy_reply(model, prompter.tokenizer, inputs, max_new_tokens)
 
 
@@ -56,14 +60,16 @@ def plain_inputs(
     options: Mapping[str, Any],
 ) -> Any:
     tokenizer = getattr(processor, "tokenizer", processor)
-    placeholder = None if processor is tokenizer else processor.image_token
+    placeholder = None if processor is tokenizer else str(processor.image_token)
     if skips_template(conversation, template):
         text = raw_text(conversation, placeholder)
     else:
         messages = template_messages(conversation, placeholder, content_parts=placeholder is not None)
-        turn = {"add_generation_prompt": not conversation.continue_final}
-        turn |= {"continue_final_message": conversation.continue_final}
-        choices = turn | {"chat_template": None if processor.chat_template else template}
+        choices: dict[str, Any] = {
+            "add_generation_prompt": not conversation.continue_final,
+            "continue_final_message": conversation.continue_final,
+            "chat_template": None if processor.chat_template else template,
+        }
         parts = [part for message in messages for part in message["content"]] if images else []
         if len(slots := [part for part in parts if part["type"] == "image"]) == len(images):
             for slot, image in zip(slots, images, strict=True):
@@ -74,13 +80,14 @@ def plain_inputs(
             )
         text = processor.apply_chat_template(messages, tokenize=False, **choices)  # The user typed the placeholders.
     has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-    pictures = {"images": [list(images)], **options} if images else {}
-    return processor(text=[text], add_special_tokens=not has_bos, return_tensors="pt", **pictures)
+    given = {"images": [list(images)], **options} if images else {}
+    return processor(text=[text], return_tensors="pt", **given | ({"add_special_tokens": False} if has_bos else {}))
 
 
-def greedy_reply(model: Any, tokenizer: Any, inputs: Any, max_new_tokens: int) -> PlainReply:
+def greedy_reply(model: Any, tokenizer: Any, inputs: Any, max_new_tokens: int, **settings: Any) -> PlainReply:
     output = model.generate(
-        **inputs.to(model.device),
+        **placed(inputs, model.device, Anatomy(model).vision_dtype),
+        **settings,
         **UNSUPPORTED,
         do_sample=False,
         max_new_tokens=max_new_tokens,

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from llava_trt.backends.hf.anatomy import Anatomy, weights_of
 from llava_trt.backends.hf.families import VisionFamily, family_of
+from llava_trt.backends.hf.layerwise import casting_as_they_run, is_narrow, written_by
 from llava_trt.backends.hf.runtime import to_numpy
-from llava_trt.graphs.quantize import Scheme, round_trip, scheme_for
+from llava_trt.graphs.quantize import Quantized, Scheme, quantize, restored_rows, round_trip, scheme_for
 from llava_trt.options import Quantization
 
 
@@ -38,9 +40,18 @@ def dequantize(model: Any, weights: Quantization | None, vision_weights: Quantiz
     """Replace weights for good with the values that a quantised engine computes with."""
     for linear, scheme in _quantized_linears(model, weights, vision_weights):
         matrix = getattr(linear, _matrix_name(linear))
-        rounded = torch.from_numpy(round_trip(to_numpy(matrix), scheme)).to(matrix)
         # A new parameter, so that an embedding table tied to the head keeps its values.
-        setattr(linear, _matrix_name(linear), torch.nn.Parameter(rounded, requires_grad=False))
+        if is_narrow(matrix):  # The rounded values need all of float32, and their codes only a byte each.
+            rounded = written_by(partial(_write_restored, quantize(to_numpy(matrix), scheme), scheme), matrix)
+        else:
+            values = torch.from_numpy(round_trip(to_numpy(matrix), scheme)).to(matrix)
+            rounded = torch.nn.Parameter(values, requires_grad=False)
+        setattr(linear, _matrix_name(linear), rounded)
+
+
+def _write_restored(quantized: Quantized, scheme: Scheme, target: torch.Tensor) -> None:
+    for start, rows in restored_rows(quantized, scheme, target.shape[1]):
+        target[start : start + len(rows)] = torch.from_numpy(rows)
 
 
 @contextmanager
@@ -64,30 +75,27 @@ def _round_input(scheme: Scheme, _layer: Any, inputs: tuple[torch.Tensor]) -> to
 
 @contextmanager
 def computing_in(model: Any, dtype: str, vision_dtype: str) -> Iterator[None]:
-    """Run as if loaded in other dtypes. Decoder layers are cast as they run, so no second copy has to fit.
+    """Run as if loaded in other dtypes. Layers are cast as they run, so no second copy has to fit.
 
-    Buffers keep their dtype, as transformers keeps the rotary frequencies in float32. Run nothing else meanwhile.
+    Run nothing else meanwhile.
     """
-    family = family_of(model.config)(model)
+    anatomy = Anatomy(model)
+    # A tower may ask its first block for its dtype.
+    parts = (
+        (anatomy.vision_weights, anatomy.tower_blocks[1:], vision_dtype),
+        (anatomy.language_weights, anatomy.layers, dtype),
+    )
     with ExitStack() as undo:
-        for module in family.vision_modules:
-            undo.enter_context(_cast(module, vision_dtype))
-        for module in (family.decoder.embed_tokens, family.decoder.norm, family.head):
-            undo.enter_context(_cast(module, dtype))
-        layer_cast = undo.enter_context(ExitStack())
-
-        def cast_layer(layer: Any, _inputs: Any) -> None:
-            layer_cast.close()
-            layer_cast.enter_context(_cast(layer, dtype))
-
-        for layer in family.decoder.layers:
-            undo.enter_context(layer.register_forward_pre_hook(cast_layer))
+        for weights, layers, name in parts:
+            later = {id(weight) for layer in layers for weight in weights_of(layer)}
+            undo.enter_context(_cast([weight for weight in weights if id(weight) not in later], name))
+            undo.enter_context(casting_as_they_run(layers, getattr(torch, name)))
         yield
 
 
 @contextmanager
-def _cast(module: Any, dtype: str) -> Iterator[None]:
-    originals = [(weight, weight.data) for weight in module.parameters()]
+def _cast(weights: list[torch.Tensor], dtype: str) -> Iterator[None]:
+    originals = [(weight, weight.data) for weight in weights]
     try:
         for weight, values in originals:
             weight.data = values.to(getattr(torch, dtype))

@@ -1,26 +1,30 @@
-"""A checkpoint as transformers loads it: whole, at the dtypes asked for, and with none of its own code run."""
+"""A checkpoint as transformers loads it: whole, at the dtypes asked for, and with none of its own code run unasked."""
 
 import copy
+import re
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 from transformers.utils import logging as transformers_logging
 
 from llava_trt.backends.hf import assembly
-from llava_trt.backends.hf.families import Family, family_of
+from llava_trt.backends.hf.families import family_of
+from llava_trt.backends.hf.fit import narrow_weights
+from llava_trt.backends.hf.layerwise import widen_as_they_run
 from llava_trt.backends.hf.runtime import choose_device, quiet_and_exact
+from llava_trt.checkpoint.files import StoredTensor
+from llava_trt.checkpoint.parts import Parts
 from llava_trt.checkpoint.reader import Checkpoint
+from llava_trt.checkpoint.source import CheckpointSource
 from llava_trt.errors import UserError, first_line
-from llava_trt.memory import require_memory
 
-LOCAL_ONLY = {"trust_remote_code": False, "local_files_only": True}
-# Activations and the cache of a short request, as a share of the weights.
-HEADROOM = 1.15
+_LAYERS = "decoder.layers."
 # Loading changes torch's default dtype and a class attribute.
 _LOADING = threading.Lock()
 
@@ -34,26 +38,29 @@ def load_model(
 ) -> Any:
     """The dtypes may be float64 too. `attention` is transformers' `attn_implementation`, such as "eager"."""
     parts, target = checkpoint.parts, choose_device(device)
-    with _loading(checkpoint):
+    with loading(checkpoint.source):
         family = family_of(parts.config)
         auto_class = getattr(transformers, family.auto_class)
         # A config can name an attention kernel to fetch from the hub, so the choice is never left to it.
         choices = {"attn_implementation": attention or "sdpa", "dtype": getattr(torch, dtype)}
         with torch.device("meta"):
-            outline = family(auto_class.from_config(copy.deepcopy(parts.config), trust_remote_code=False, **choices))
-        _check_fit(outline, dtype, vision_dtype, target)
+            outline = auto_class.from_config(copy.deepcopy(parts.config), trust_remote_code=False, **choices)
+        narrow = narrow_weights(outline, dtype, vision_dtype, target, _unchanged_layers(parts))
         assembled = parts.original is not None or checkpoint.source.base is not None
         if assembled:
             model = assembly.outline(auto_class, parts, **choices)
+            for name, kind in narrow.items():
+                weight = model.get_parameter(name)
+                weight.data = torch.empty_like(weight, dtype=kind)
         else:
-            with _kept_in_float32(type(outline.model), family.image_paths() if vision_dtype != dtype else ()):
-                model = _from_pretrained(checkpoint, auto_class, **choices)
+            with _kept_in_float32(type(outline), family.image_paths() if vision_dtype != dtype else ()):
+                model = from_pretrained(checkpoint.source, auto_class, type(outline), narrow, **choices)
             if checkpoint.source.options.template:  # It may end a reply with another token.
                 model.generation_config.eos_token_id = parts.generation.eos_token_id
         family(model).cast_vision(getattr(torch, vision_dtype))
         if assembled:
             assembly.fill(model, parts)
-    return model.to(target).eval()
+    return finished(model, target, narrow)
 
 
 def load_processor(checkpoint: Checkpoint) -> Any:
@@ -61,27 +68,45 @@ def load_processor(checkpoint: Checkpoint) -> Any:
     return copy.deepcopy(checkpoint.parts.processor)
 
 
-def _from_pretrained(checkpoint: Checkpoint, auto_class: Any, **choices: Any) -> Any:
-    model, report = auto_class.from_pretrained(
-        checkpoint.source.folder, output_loading_info=True, ignore_mismatched_sizes=True, **choices, **LOCAL_ONLY
-    )
+def finished(model: Any, device: torch.device, narrow: Mapping[str, torch.dtype]) -> Any:
+    model.to(device).eval()
+    if narrow:
+        widen_as_they_run(model)
+    return model
+
+
+def _unchanged_layers(parts: Parts) -> list[StoredTensor]:
+    """None if an adapter is merged into them, since the sums need all of float32."""
+    if any(name.startswith(_LAYERS) for name in parts.updates):
+        return []
+    return [tensor for name, tensor in parts.tensors.items() if name.startswith(_LAYERS)]
+
+
+def from_pretrained(
+    source: CheckpointSource, auto_class: Any, model_class: Any, narrow: Mapping[str, torch.dtype], **choices: Any
+) -> Any:
+    """The `narrow` weights get those dtypes as they are read, so the model is never whole in float32."""
+    plan = {f"^{re.escape(name)}$": dtype for name, dtype in narrow.items()}
+    choices = {"trust_remote_code": False, "local_files_only": True, "ignore_mismatched_sizes": True} | choices
+    with patch.object(model_class, "_get_dtype_plan", return_value=plan) if plan else nullcontext():
+        model, report = auto_class.from_pretrained(source.folder, output_loading_info=True, **choices)
     if random := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
         raise UserError(
-            f"transformers would leave {len(random)} weights of {checkpoint.source.name} random, among them "
+            f"transformers would leave {len(random)} weights of {source.name} random, among them "
             f"{random[0]}: they are missing or have the wrong shape. Download or convert the checkpoint again."
         )
     return model
 
 
 @contextmanager
-def _loading(checkpoint: Checkpoint) -> Iterator[None]:
+def loading(source: CheckpointSource) -> Iterator[None]:
     with _LOADING, quiet_and_exact, warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
         bars = transformers_logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
         try:
             yield
         except (OSError, ValueError, ImportError) as error:
             raise UserError(
-                f"transformers cannot load {checkpoint.source.name}: {first_line(error)}. Check the checkpoint's files."
+                f"transformers cannot load {source.name}: {first_line(error)}. Check the checkpoint's files."
             ) from None
         finally:
             transformers_logging.set_tqdm_hook(bars)
@@ -96,16 +121,3 @@ def _kept_in_float32(model_class: Any, paths: tuple[str, ...]) -> Iterator[None]
         yield
     finally:
         model_class._keep_in_fp32_modules_strict = before
-
-
-def _check_fit(outline: Family, dtype: str, vision_dtype: str, device: torch.device) -> None:
-    vision = sum(weight.numel() for module in outline.vision_modules for weight in module.parameters())
-    language = sum(weight.numel() for weight in outline.model.parameters()) - vision
-    needed = int(
-        HEADROOM * (language * getattr(torch, dtype).itemsize + vision * getattr(torch, vision_dtype).itemsize)
-    )
-    what, narrower = f"transformers in {dtype}", "--dtype bfloat16, " if getattr(torch, dtype).itemsize > 2 else ""
-    require_memory(needed, what, f"Use {narrower}an engine with --weights int8, or a machine with more memory.")
-    if device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
-        require_memory(needed, f"On {device}, {what}", f"Use {narrower}--device cpu, or a larger GPU.", free)

@@ -4,17 +4,25 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
+from llava_trt.backends.hf import vision
+from llava_trt.backends.hf.generic import inputs
 from llava_trt.backends.hf.runtime import quiet_and_exact
-from llava_trt.backends.hf.vision import Preprocessor
 from llava_trt.pipeline import Pipeline
+
+PREPROCESSORS = (vision.Preprocessor, inputs.Preprocessor)
 
 
 def with_torchvision(pipeline: Pipeline) -> Pipeline | None:
-    """This hf pipeline with the image processor that a stock `AutoProcessor` gives. None if it has no other."""
+    """This hf pipeline with the image processor that a stock `AutoProcessor` gives.
+
+    None if it has no other, or if its preprocessing is hidden.
+    """
     single, grouped = pipeline.preprocess, pipeline.preprocess_grouped
-    if not isinstance(single, Preprocessor) or (twin := _torchvision_twin(single.image_processor)) is None:
+    if pipeline.hidden or not isinstance(single, PREPROCESSORS):
         return None
-    if isinstance(grouped, Preprocessor):
+    if (twin := _torchvision_twin(single.image_processor)) is None:
+        return None
+    if isinstance(grouped, vision.Preprocessor):
         grouped = replace(grouped, image_processor=twin)
     return replace(pipeline, preprocess=replace(single, image_processor=twin), preprocess_grouped=grouped)
 

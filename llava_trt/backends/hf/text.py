@@ -10,9 +10,8 @@ import jinja2
 import torch
 
 from llava_trt.backends.hf.assembly import TOKENISES_SIDES
-from llava_trt.backends.hf.families import Family, VisionFamily
+from llava_trt.backends.hf.families import VisionFamily
 from llava_trt.backends.hf.runtime import quiet_and_exact, to_numpy
-from llava_trt.checkpoint.description import Chat
 from llava_trt.dtypes import Array
 from llava_trt.errors import UserError, first_line
 from llava_trt.prompt.conversation import Conversation, Prompt
@@ -26,19 +25,25 @@ _SPACE_NEAR_THE_END = re.compile(r" .{0,4}\Z", re.DOTALL)
 
 
 class Prompter:
-    def __init__(self, family: Family, processor: Any, chat: Chat) -> None:
+    def __init__(
+        self,
+        processor: Any,
+        template: str | None,
+        content_parts: bool,
+        placeholder: str | None,
+        family: VisionFamily | None = None,
+    ) -> None:
         self.tokenizer = getattr(processor, "tokenizer", processor)
-        self._vision = family if isinstance(family, VisionFamily) else None
         self.processor = processor
-        self._placeholder = processor.image_token if self._vision else None
-        self.template = processor.chat_template or chat.template
-        self._content_parts = chat.content_parts
+        self.template = processor.chat_template or template
+        self._vision = family
+        self._placeholder = placeholder
+        self._content_parts = content_parts
         self.lock = threading.Lock()  # Each call sets the tokenizer's truncation and padding.
 
     def __call__(self, conversation: Conversation, layouts: Sequence[TileLayout]) -> Prompt:
         with self.lock, quiet_and_exact:
-            raw = skips_template(conversation, self.template)
-            text = raw_text(conversation, self._placeholder) if raw else self._render(conversation)
+            text, raw = self._text(conversation)
             # As `apply_chat_template(tokenize=True)` decides, which differs between processors and tokenizers.
             has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
             add_special_tokens = not has_bos and (raw or self._vision is not None)
@@ -48,6 +53,11 @@ class Prompter:
                     return self._each_side(text, add_special_tokens, self._vision.model.config.image_token_id)
             token_ids = tuple(self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"])
         return Prompt(token_ids, image_spans(token_ids, self.processor.image_token_id) if layouts else ())
+
+    def _text(self, conversation: Conversation) -> tuple[str, bool]:
+        """The prompt with one placeholder for each image, and whether it skipped the chat template."""
+        raw = skips_template(conversation, self.template)
+        return raw_text(conversation, self._placeholder) if raw else self._render(conversation), raw
 
     def _each_side(self, text: str, add_special_tokens: bool, placeholder_id: int) -> Prompt:
         """As LLaVA's own code does: the text between images is tokenised as if it stood alone."""

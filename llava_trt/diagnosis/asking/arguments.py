@@ -11,8 +11,8 @@ from llava_trt.diagnosis.recording.profile import Precision
 from llava_trt.diagnosis.reference.checkpoint import SHARED_OPTIONS, take_reference_options
 from llava_trt.diagnosis.subjects.kinds import kind_of
 from llava_trt.diagnosis.subjects.protocol import Subject
-from llava_trt.diagnosis.subjects.transformers_model import is_transformers_model, wrap_transformers
 from llava_trt.engine.model import Model
+from llava_trt.engine.reference import wrap_transformers
 from llava_trt.errors import UserError, validated
 from llava_trt.multiple_choice.evaluate import split_cluster, split_options
 from llava_trt.multiple_choice.prompts import get_style
@@ -71,7 +71,7 @@ def sort_arguments(
 
 def _wrapped(model: Any, processor: Any, reference: Model | Location | None, options: dict[str, Any]) -> Any:
     """A transformers model becomes one of ours. The options that this takes are removed from `options`."""
-    if not is_transformers_model(model):
+    if not (hasattr(model, "config") and hasattr(model, "get_input_embeddings")):
         if processor is not None:
             raise UserError("`processor` goes with a transformers model. Leave it out, or use Model.replace.")
         if not isinstance(model, Model | Subject | str | os.PathLike):

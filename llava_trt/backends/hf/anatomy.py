@@ -1,0 +1,51 @@
+"""The parts of any transformers model, found by its own accessors and by their shape."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+
+class Anatomy:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.decoder = model.get_decoder()
+        self.table = model.get_input_embeddings()
+        self.layers = _longest_stack(self.decoder.modules())
+        language = [part for part in (self.decoder, self.table, model.get_output_embeddings()) if part is not None]
+        modules = {module for part in language for module in part.modules()}
+        tower = model.get_encoder("image")
+        self.tower_blocks = _longest_stack(module for module in tower.modules() if module not in modules)
+        self.language_weights = _unique(weight for part in language for weight in weights_of(part))
+        known = set(map(id, self.language_weights))
+        self.vision_weights = [weight for weight in weights_of(model) if id(weight) not in known]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.table.weight.dtype
+
+    @property
+    def vision_dtype(self) -> torch.dtype:
+        return self.vision_weights[0].dtype if self.vision_weights else torch.float32
+
+
+def weights_of(module: Any) -> list[torch.Tensor]:
+    """What a checkpoint stores. That leaves out the rotary frequencies, which transformers keeps in float32."""
+    stored = module.state_dict(keep_vars=True).values()
+    return _unique(weight for weight in stored if torch.is_tensor(weight) and weight.is_floating_point())
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """As a setting names it. Stages hand float64 over as float32."""
+    return str(dtype).removeprefix("torch.").replace("float64", "float32")
+
+
+def _unique(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return list({id(weight): weight for weight in weights}.values())
+
+
+def _longest_stack(modules: Iterable[Any]) -> list[Any]:
+    """A list within a layer, such as its experts, does not count."""
+    stacks = [module for module in modules if isinstance(module, torch.nn.ModuleList)]
+    inner = {module for stack in stacks for layer in stack for module in layer.modules()}
+    return list(max((stack for stack in stacks if stack not in inner), key=len, default=()))
