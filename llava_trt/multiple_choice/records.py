@@ -73,7 +73,10 @@ class Record:
         return next((key for key in ALIASES.get(name, (name,)) if key in self.cells), None)
 
     def value(self, name: str) -> Any:
-        value = self.cells.get(self.column(name) or "")
+        column = self.column(name)
+        if column is None and name == "index" and next(iter(self.cells), None) == "":
+            column = ""  # pandas and R save their index first, with no name.
+        value = None if column is None else self.cells[column]
         return None if self.is_absent(value) else value
 
     def is_absent(self, value: Any) -> bool:

@@ -104,6 +104,12 @@ def test_context_is_the_hint_and_other_columns_are_named_once(tmp_path, caplog):
     assert [message.partition("not shown: ")[2] for message in caplog.messages] == ["passage."]
 
 
+def test_a_column_with_no_name_is_only_an_index(tmp_path):
+    (path := tmp_path / "q.csv").write_text(",question,A,B\n1,Q,x,y\n0,R,x,y\n")  # As pandas saves its index.
+    found = [(row.index, row.hint, row.answer, row.category) for row in all_rows(load_questions(path))]
+    assert found == [(1, "", None, ""), (0, "", None, "")]
+
+
 def test_an_option_is_a_picture_only_if_several_are(tmp_path):
     with pytest.raises(UserError, match="row 2, column B: the model would read <image>"):
         load_rows(tmp_path / "q.csv", [ASKED | {"B": "the <image> tag", "image": inline(0)}])
