@@ -6,10 +6,12 @@ import pytest
 
 import llava_trt
 from eval import quiz
+from llava_trt.backends.hf.language import TransformersLanguage
 from llava_trt.diagnosis.recording.traces import HEADER_FILE, Store
 from llava_trt.diagnosis.reference import checkpoint as reference
 from llava_trt.diagnosis.subjects import pipeline as candidate
 from llava_trt.memory import NotEnoughMemoryError
+from tests.support import tiny
 
 FEW = {"limit": 3, "max_new_tokens": 2}
 
@@ -62,6 +64,26 @@ def test_a_second_engine_adds_nothing_to_the_traces(bench, questions, tmp_path):
             path.write_bytes(path.read_bytes()[:-9])
     repaired = llava_trt.diagnose(second, questions, traces=tmp_path, **FEW)
     assert repaired["verdict"] == "match", "damage is recorded again"
+
+
+def test_a_refusal_does_not_outlast_the_limit_that_caused_it(checkpoints, tmp_path):
+    asked = {"prompt": "hi", "images": [tiny.picture(size=(2000, 1))], "max_new_tokens": 1, "traces": tmp_path}
+    with pytest.raises(llava_trt.UserError, match=r"reference cannot answer.*--max-image-megapixels"):
+        llava_trt.diagnose(checkpoints("llava"), threads=1, max_image_megapixels=1, **asked)
+    assert llava_trt.diagnose(checkpoints("llava"), threads=1, **asked)["verdict"] == "match"
+
+
+def test_a_reference_that_fails_only_in_stages_says_how(models, tmp_path, monkeypatch):
+    engine, submit = models("text"), TransformersLanguage.submit
+
+    def without_prompt_logits(language, request):
+        if request.logit_positions:
+            raise RuntimeError("no kernel")
+        return submit(language, request)
+
+    monkeypatch.setattr(TransformersLanguage, "submit", without_prompt_logits)
+    with pytest.raises(llava_trt.UserError, match=r"stage by stage \(RuntimeError: no kernel\)"):
+        llava_trt.diagnose(engine, prompt="hi", max_new_tokens=1, traces=tmp_path)
 
 
 def test_sides_that_do_not_fit_together_take_turns(bench, questions, tmp_path, monkeypatch):

@@ -125,6 +125,14 @@ def test_the_config_gives_the_defaults_and_its_other_keys_stay_in_force(own, cap
     assert "num_beams, top_p=0" in caplog.text
 
 
+def test_a_length_penalty_favours_the_end_token_only_if_there_is_one(own):
+    plain, wrap = own
+    unpenalised = answer(wrap(), eos_token_ids=()).token_ids
+    plain.model.generation_config.exponential_decay_length_penalty = (2, 1e6)
+    assert answer(wrap()).token_ids == [*unpenalised[:3], 2]
+    assert answer(wrap(), eos_token_ids=()).token_ids == unpenalised
+
+
 def test_a_patch_is_in_force_and_a_nan_is_an_error(own):
     plain, wrap = own
     plain.model.model.language_model.layers[1].register_forward_hook(lambda _, __, output: output * torch.nan)

@@ -104,6 +104,8 @@ def generate_arguments(config: Any, sampling: Sampling, prompt_tokens: int, budg
         "forced_eos_token_id": list(sampling.forced_eos_token_ids) or None,
         "stop_strings": None,  # The pipeline applies them.
     }
+    if not sampling.eos_token_ids:  # It favours the end token, and transformers crashes if there is none.
+        arguments["exponential_decay_length_penalty"] = None
     return UNSUPPORTED | MECHANICS | arguments
 
 

@@ -75,7 +75,10 @@ def record_reference(
     flows = baseline.follow(baseline.controls if visible & _TENSORS else baseline.controls[:SAMPLE])
     if not flows:
         baseline.side.holder.get()  # If it cannot run here, this says why.
-        raise UserError("The reference answers, but fails when it is run stage by stage. Check the checkpoint.")
+        error = baseline.error_in(baseline.controls[0])
+        raise UserError(
+            f"The reference answers, but fails when it is run stage by stage ({error}). Check the checkpoint."
+        )
     floors, first = Floors(baseline, flows, precision), flows[0]
     passages = baseline.sweep(first) if sweep else []
     with progress("Recording the reference's layers and controls"):

@@ -37,6 +37,12 @@ class Flow:
     def embeds(self) -> Record:
         return self["inputs_embeds"][0]
 
+    @property
+    def error(self) -> str | None:
+        """What a stage raised on the way to the embeddings."""
+        self.at(["inputs_embeds"])
+        return next((record.error for records in self._values.values() for record in records if record.error), None)
+
     def _calls(self, point: str) -> tuple[Step, list[tuple[Any, ...]]]:
         """A point's step, and the inputs of each of its calls."""
         match point:

@@ -56,7 +56,7 @@ class Answer(Frozen):
 
     @property
     def crashed(self) -> bool:
-        """A row that is refused is refused everywhere. Other failures may be this machine's."""
+        """With the same options, a refused row is refused everywhere. Other failures may be this machine's."""
         return self.error is not None and not self.error.startswith(UserError.__name__)
 
 

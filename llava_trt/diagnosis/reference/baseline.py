@@ -1,6 +1,7 @@
 """What the reference does with the cases. None of it depends on the engine, so all of it is kept as traces."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -9,7 +10,7 @@ from llava_trt.diagnosis.asking.cases import Case, spread
 from llava_trt.diagnosis.asking.settings import DiagnoseOptions
 from llava_trt.diagnosis.recording import language_steps as steps
 from llava_trt.diagnosis.recording.routes import Flow
-from llava_trt.diagnosis.recording.sides import Side
+from llava_trt.diagnosis.recording.sides import Side, Unavailable
 from llava_trt.diagnosis.recording.survey import Answer, greedy, survey
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference.checkpoint import Reference
@@ -65,6 +66,10 @@ def recorded_survey(
     """Row by row from the traces, so that a longer --limit or an interrupted run adds only what is missing."""
     records = {case: side.recall("survey", (case, budget_of(case))) for case in cases}
     answers = {case: Answer(**record.fields) for case, record in records.items() if record}
+    if any(answer.error for answer in answers.values()):
+        with suppress(Unavailable):  # A limit may have been raised since, so a refused case is asked again.
+            side.holder.get()
+            answers = {case: answer for case, answer in answers.items() if not answer.error}
     if missing := [case for case in cases if case not in answers]:
         with side.condition(side.holder.get()) as model, progress(label, len(missing)) as advance:
             for budget, same in groupby(missing, budget_of):
@@ -119,6 +124,11 @@ class Baseline:
                     flows.append(flow)
                 advance(1)
         return flows
+
+    def error_in(self, case: Case) -> str | None:
+        """Why `follow` left the case out."""
+        flow = Flow(case, self.side)
+        return flow.error or self.reply(flow).error or self.passage(flow).expected.error
 
     def reply(self, flow: Flow) -> Record:
         return self.side.run(steps.reply, flow.prompt, flow.embeds, self.sampling(flow.case))
