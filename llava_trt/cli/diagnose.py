@@ -42,7 +42,7 @@ def run(
     Parameters
     ----------
     model
-        A hub id, a checkpoint folder, an engine folder, a GGUF file, or the URL of an OpenAI-compatible server.
+        A hub id, an OpenAI-style URL, a GGUF file, or the folder of a checkpoint, an engine or dumped tensors.
     data
         A question file, or a benchmark's name such as MMBench_DEV_EN.
     prompt

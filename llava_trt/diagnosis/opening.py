@@ -76,7 +76,7 @@ class Opener:
         return self._stack.enter_context(opened)
 
     def cases(self, reference: Reference, subject: Subject | None = None) -> list[Case]:
-        cases = self._task.cases(reference.profile, subject)
+        cases = self._task.cases(reference, subject)
         if self._cluster:
             self._cluster.record(reference, cases)
         return cases

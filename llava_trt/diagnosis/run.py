@@ -35,9 +35,9 @@ def diagnose(
     """Find the stages at which `model` parts from transformers, and return the fields of `llava-trt diagnose --json`.
 
     `model` is anything that `load` takes, a loaded model, a transformers model (with its `processor`, if that is
-    patched too), a server's URL or a `Subject`. Give a benchmark as `data`, or one `prompt` with its `images`. `scorer`
-    is your own way from a reply and the options to a letter. The report goes in the folder `output`. Other keywords
-    are flags.
+    patched too), a server's URL, a dump or a `Subject`. Give a benchmark as `data`, or one `prompt` with its
+    `images`. `scorer` is your own way from a reply and the options to a letter. The report goes in the folder `output`.
+    Other keywords are flags.
     """
     arguments = sort_arguments(model, processor, reference, output, options)
     task = read_task(data, prompt, images, scorer, arguments)

@@ -1,6 +1,6 @@
 """A caller's prompt, as a string or as transformers' or OpenAI's message dicts -> a `Conversation`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -22,11 +22,12 @@ def to_conversation(
     *,
     prefill: str | None = None,
     max_image_bytes: int,
+    find: Callable[[object], object] = lambda source: source,
 ) -> Conversation:
     """`images` fill the bare `{"type": "image"}` parts or, if there are none, open the last user message.
 
     A final assistant message is continued, as `prefill` is. A part may name any local file, so messages from
-    the network do not belong here.
+    the network do not belong here. `find` says where an image's source really is.
     """
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
@@ -47,7 +48,7 @@ def to_conversation(
     def read(part: str | _Image) -> str | ImageFile:
         if isinstance(part, str):
             return part
-        return read_image(part.source, max_image_bytes, f"image {next(numbers)}")
+        return read_image(find(part.source), max_image_bytes, f"image {next(numbers)}")
 
     messages = tuple(Message(role, tuple(map(read, parts))) for role, parts in turns)
     return Conversation(messages, continue_final=messages[-1].role == "assistant")

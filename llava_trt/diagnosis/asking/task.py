@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from llava_trt.diagnosis.asking.arguments import Arguments, Location
 from llava_trt.diagnosis.asking.cases import Case, Scorer, benchmark_cases, images_in_place, prompt_case
-from llava_trt.diagnosis.recording.profile import Profile
+from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.subjects.protocol import Subject
 from llava_trt.engine.model import PromptInput
 from llava_trt.errors import UserError
@@ -28,20 +28,20 @@ class Task:
     prompt: Conversation | None
     style: str | None
 
-    def cases(self, reference: Profile, subject: Subject | None) -> list[Case]:
+    def cases(self, reference: Reference, subject: Subject | None) -> list[Case]:
         if subject and "requests" not in subject.takes:
-            return subject.own_cases()
+            return subject.own_cases(reference)
         if self.prompt:
             cases = [prompt_case(self.prompt)]
         else:
-            style = self.style or default_style(reference.description.chat.benchmark_prompt, self.data)
+            style = self.style or default_style(reference.profile.description.chat.benchmark_prompt, self.data)
             chat_only = subject and not subject.raw_prompts and get_style(style).frame
             cases = benchmark_cases(self.questions, "llava-chat" if chat_only else style)
         if subject is None or "pipeline" in subject.shows:
             return cases
 
         def adapt(conversation: Conversation) -> Conversation:
-            return subject.nearest(images_in_place(conversation, reference.placeholder))
+            return subject.nearest(images_in_place(conversation, reference.profile.placeholder))
 
         return [replace(case, adapt=adapt) for case in cases]
 

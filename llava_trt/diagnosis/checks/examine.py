@@ -106,6 +106,8 @@ def examine(
 ) -> Study:
     reference = subject.reference
     by_text = options.sweep and _sweeps_by_text(subject)
+    if "requests" not in subject.takes and not options.controls:  # Someone chose each of its requests.
+        options = options.model_copy(update={"controls": len(cases)})
     baseline = Baseline(reference, cases, options, subject.subject.max_seq_len or reference.profile.max_positions)
     flows, floors, sweep = record_reference(baseline, precision, options.sweep and not by_text, subject.visible)
     if options.sweep and not (sweep or by_text):

@@ -7,11 +7,12 @@ import numpy as np
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.recording import input_steps
+from llava_trt.diagnosis.recording.distances import pixel_gaps
 from llava_trt.diagnosis.recording.sides import Side
 from llava_trt.diagnosis.recording.sketch import PIXEL_TOLERANCE
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference import pictures, probes
-from llava_trt.diagnosis.stages import LINKS, STAGE_OF, span_of
+from llava_trt.diagnosis.stages import IMAGE_STAGES, LINKS, STAGE_OF, span_of
 from llava_trt.diagnosis.wording import count, number, place, share
 
 # Where it comes from, the reference's output, and the subject's on the same input.
@@ -43,6 +44,7 @@ def images(study: Study) -> None:
         return
     if not any(flow["rgb"] for flow in study.flows):
         study.found.skip("the image stages, as no row has an image")
+        study.found.unvouched += IMAGE_STAGES
         return
     for point, difference in (("rgb", _image_difference), ("pixel_values", _pixel_difference)):
         if point not in study.subject.shows:
@@ -96,7 +98,8 @@ def _pixel_difference(expected: Record, got: Record) -> str | None:
         return f"the engine makes {tiles[0]} and the reference {tiles[1]}"
     if expected["layout"] != got["layout"] and not got.fields.get("borrowed_layout"):
         return f"the engine's width, height and grid are {got['layout']} and the reference's {expected['layout']}"
-    gaps = np.nan_to_num(np.abs(reference - engine), nan=np.inf)
+    gaps = pixel_gaps(reference, engine)
     if gaps.max() <= PIXEL_TOLERANCE:
         return None
-    return f"{share(np.mean(gaps > PIXEL_TOLERANCE))} of the values differ, by up to {number(float(gaps.max()))}"
+    differing = float(np.mean(gaps > PIXEL_TOLERANCE))
+    return f"{share(differing)} of the values differ, by up to {number(float(gaps.max()))}"

@@ -40,7 +40,7 @@ class Reading:
         return self.distance.worst_row if self.distance else math.inf
 
 
-@check("the logits", "shows logits or odds", essential=True)
+@check("the logits", "shows logits or odds", essential=True, by_span=True)
 def logits(study: Study) -> None:
     if "logits" not in study.subject.shows or not (passages := _passages(study)):
         return
@@ -202,7 +202,7 @@ def _check_forcing(study: Study, runs: dict[Passage, tuple[Record | None, Record
             study.found.add("sampling", "forced tokens", evidence, error=len(dropped), decisive=bool(dropped))
 
 
-@check("the chosen tokens", "shows output_ids", unless="shows logits or odds")
+@check("the chosen tokens", "shows output_ids", unless="shows logits or odds", by_span=True)
 def tokens(study: Study) -> None:
     """With no logits to compare, the engine's tokens are put through the reference."""
     runs = _run(study, _passages(study))

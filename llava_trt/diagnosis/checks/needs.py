@@ -30,12 +30,14 @@ class Declared:
     """With this ability, another check covers the same ground better."""
     essential: bool
     """Without this check, nothing passes."""
+    by_span: bool
+    """It blames whatever lies between two visible points, so requests that show other points are checked apart."""
 
 
 def check(
-    what: str, *needs: str, unless: str | None = None, essential: bool = False
+    what: str, *needs: str, unless: str | None = None, essential: bool = False, by_span: bool = False
 ) -> Callable[[Comparison], Declared]:
-    return lambda run: Declared(what, run, needs, unless, essential)
+    return lambda run: Declared(what, run, needs, unless, essential, by_span)
 
 
 def has(study: Study, need: str) -> bool:
@@ -45,17 +47,20 @@ def has(study: Study, need: str) -> bool:
 
 def run_checks(study: Study, checks: Iterable[Declared]) -> None:
     for declared in checks:
-        if declared.unless and has(study, declared.unless):
-            continue
-        if lacking := next((need for need in declared.needs if not has(study, need)), None):
-            study.lacks(declared.what, lacking, declared.essential)
-        else:
-            declared.run(study)
+        for part in study.parts() if declared.by_span else [study]:
+            if declared.unless and has(part, declared.unless):
+                continue
+            if lacking := next((need for need in declared.needs if not has(part, need)), None):
+                part.lacks(declared.what, lacking, declared.essential)
+            else:
+                declared.run(part)
 
 
 def list_gaps(study: Study) -> None:
     by_need = defaultdict(list)
     for what, need, essential in study.lacking:
+        if not essential and has(study, need) and any(part is not study for part in study.parts()):
+            continue  # Only some requests lack it, and the subject lists those.
         hint = study.subject.subject.hints.get(need.replace("visible", "takes"))
         verb, _, names = need.partition(" ")
         reason = _WORDS.get(need) or _REASONS[verb].format(names)

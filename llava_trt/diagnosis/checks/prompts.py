@@ -66,8 +66,12 @@ def _every_row(study: Study) -> Iterator[Pair]:
         if expected.ok and not got.unavailable:
             if got.ok and _other_rows(expected, got):
                 retiled = _retiled(study, case, got)
-                other_rows.append((case, expected["token_ids"].count(IMAGE), got["token_ids"].count(IMAGE), retiled))
+                wanted, rows = (prompt["token_ids"].count(IMAGE) for prompt in (expected, got))
+                other_rows.append((case, wanted, rows, retiled))
                 expected = retiled or expected
+                if not retiled and len(case.conversation().images) > 1 and _in_tiles(study, rows - wanted):
+                    study.found.skip("the token ids of rows whose several images are cut into other tiles")
+                    continue  # The marks between tiles would be taken for the template's.
             yield place(case.index), expected, got
     if other_rows:
         case, wanted, rows, retiled = other_rows[0]

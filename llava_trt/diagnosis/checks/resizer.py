@@ -8,7 +8,7 @@ from dataclasses import replace
 from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.checks.study import expected_answer, shown_before
 from llava_trt.diagnosis.measurements import Measurements
-from llava_trt.diagnosis.recording.distances import answer_gap, tensor_distance
+from llava_trt.diagnosis.recording.distances import answer_gap, pixel_gaps
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.sketch import PIXEL_TOLERANCE
 from llava_trt.diagnosis.reference import pictures, probes
@@ -32,7 +32,9 @@ def with_same_resizer(subject: Runner, cases: Sequence[Case], found: Measurement
     if "requests" in subject.takes:
         cases = probes.about(pictures.plain())
     other = replace(reference, side=reference.side.under("with torchvision's resize", _with_torchvision))
-    twin, cases = replace(subject, reference=other), [case for case in cases if case.conversation().images][:ROWS]
+    cases = [case for case in cases if case.conversation().images]
+    cases = sorted(cases, key=lambda case: "pixel_values" not in subject.subject.shows_for(case))[:ROWS]
+    twin = replace(subject, reference=other)
     if "pixel_values" in subject.shows:
         same = _pixel_gap(subject, cases) > PIXEL_TOLERANCE >= _pixel_gap(twin, cases)
     else:
@@ -51,7 +53,9 @@ def _pixel_gap(subject: Runner, cases: Sequence[Case]) -> float:
         shown = shown_before(subject, case, ("rgb", "pixel_values"), {})
         got = shown.pop("pixel_values", [])
         pairs = zip(Flow(case, subject.reference.side, shown)["pixel_values"], got, strict=False)
-        gaps += [tensor_distance(*pair).relative if pair[0].ok else math.inf for pair in pairs]
+        for own, other in pairs:
+            alike = own.ok and other.ok and own["values"].shape == other["values"].shape
+            gaps.append(float(pixel_gaps(own["values"], other["values"]).max()) if alike else math.inf)
     return max(gaps, default=math.inf)
 
 

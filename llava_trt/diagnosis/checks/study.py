@@ -1,7 +1,7 @@
 """What the checks of one diagnosis share."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, cast
 
@@ -74,6 +74,15 @@ class Study:
 
     def lacks(self, what: str, need: str, essential: bool = False) -> None:
         self.lacking.append((what, need, essential))
+
+    def parts(self) -> "list[Study]":
+        """One for each set of values that the subject shows, since that decides what a span holds."""
+        subject, groups = self.subject, dict[frozenset[str], list[Flow]]()
+        for flow in self.flows:
+            groups.setdefault(subject.shows - subject.subject.shows_for(flow.case), []).append(flow)
+        if not any(groups):
+            return [self]
+        return [replace(self, subject=replace(subject, lacks=lacks), flows=flows) for lacks, flows in groups.items()]
 
     def advice(self, topic: str, general: str) -> str:
         """In the subject's own terms, if it has any."""

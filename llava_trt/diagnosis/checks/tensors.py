@@ -20,7 +20,7 @@ POINTS = tuple(point for point in INPUT_POINTS if LINKS[point].comparison == "te
 _OVERFLOW_FIX = "These values do not fit float16. Compute this stage in float32 or bfloat16."
 
 
-@check("the tensors")
+@check("the tensors", by_span=True)
 def tensors(study: Study) -> None:
     _find_joined_projector(study)
     subject = study.subject
@@ -95,7 +95,7 @@ def _check(study: Study, point: str, pairs: list[Pair], floor: Floor) -> None:
     elif error.non_finite:
         evidence = f"For {where}, the {name} hold {count(error.non_finite, 'NaN or infinite value')}."
     else:
-        evidence = _account(name, error, floor, row, pairs[worst_row][0])
+        evidence = _account(name, error, where, floor, row, pairs[worst_row][0])
     fix = None
     if not floor.relative.usable:
         evidence += " transformers overflows at this precision too."
@@ -109,12 +109,12 @@ def _check(study: Study, point: str, pairs: list[Pair], floor: Floor) -> None:
         found.span = within_rounding(span_of(point, study.subject.visible))
 
 
-def _account(name: str, error: TensorError, floor: Floor, row: TensorError, where: str) -> str:
+def _account(name: str, error: TensorError, where: str, floor: Floor, row: TensorError, row_of: str) -> str:
     if not error.relative:
         return f"The {name} are equal."
-    text = f"The {name} are off by {amount(error.relative)} (floor {amount(floor.relative.value)})"
+    text = f"The {name} are off by {amount(error.relative)} (floor {amount(floor.relative.value)}) in {where}"
     if abs(error.norm_ratio - 1) > max(error.relative / 2, 1e-3):
         text += f", and their norm is {error.norm_ratio:.3f} times the reference's"
     if row.worst_row_error > 3 * error.relative:
-        text += f"; position {row.worst_row} of {where} is off by {amount(row.worst_row_error)}"
+        text += f"; position {row.worst_row} of {row_of} is off by {amount(row.worst_row_error)}"
     return text + "."

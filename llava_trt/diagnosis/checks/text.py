@@ -41,7 +41,7 @@ def _with_probes(study: Study) -> dict[Case, Answer]:
 def sampler(study: Study) -> None:
     study.found.skip("sampling at a temperature above 0")
     whole = "logits" in study.subject.shows
-    if whole and {"output_ids", "requests"} <= study.subject.visible:
+    if whole and "output_ids" in study.subject.visible:
         _check_endings(study)
     floor = _floor(study) if whole else NoiseFloor(0, SCORE_ROUNDING)
     shortfalls = {case: answer.shortfall for case, answer in _with_probes(study).items() if answer.top}

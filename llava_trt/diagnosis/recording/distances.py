@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from llava_trt.diagnosis.recording.profile import Profile
+from llava_trt.diagnosis.recording.sketch import PIXEL_TOLERANCE
 from llava_trt.diagnosis.recording.survey import Answer
 from llava_trt.diagnosis.recording.traces import Record
-from llava_trt.dtypes import Array
+from llava_trt.dtypes import Array, numpy_dtype
 from llava_trt.numerics.floor import NOISE_MULTIPLE, is_near_tie
 from llava_trt.numerics.metrics import (
     TensorError,
@@ -28,6 +29,17 @@ def tensor_distance(expected: Record, got: Record) -> TensorError:
         return UNBOUNDED
     reference, candidate = expected["values"], got["values"]
     return tensor_error(reference, candidate) if reference.shape == candidate.shape else UNBOUNDED
+
+
+def pixel_gaps(reference: Array, engine: Array) -> Array:
+    """Value for value. Pixels that have been through 16 bits are allowed that rounding, which is under one level."""
+    gaps = np.nan_to_num(np.abs(reference - engine), nan=np.inf)
+    for dtype in map(numpy_dtype, ("bfloat16", "float16")):
+        with np.errstate(over="ignore"):
+            if np.array_equal(engine.astype(dtype).astype(engine.dtype), engine):
+                rounding = np.abs(reference - reference.astype(dtype).astype(reference.dtype))
+                return np.where(gaps <= rounding + 2 * PIXEL_TOLERANCE, 0, gaps)
+    return gaps
 
 
 def layer_distances(expected: Record, got: Record) -> list[float]:

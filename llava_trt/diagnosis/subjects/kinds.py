@@ -2,6 +2,7 @@
 
 from importlib.metadata import entry_points
 
+from llava_trt.diagnosis.subjects.dump import DumpSubject
 from llava_trt.diagnosis.subjects.protocol import Subject
 from llava_trt.diagnosis.subjects.server import ServerSubject
 from llava_trt.errors import UserError, first_line
@@ -11,8 +12,9 @@ ENTRY_POINT = "llava_trt.subjects"
 
 def kind_of(name: str) -> type[Subject] | None:
     """None for a name that `load` takes."""
-    if ServerSubject.recognises(name):
-        return ServerSubject
+    for built_in in (ServerSubject, DumpSubject):
+        if built_in.recognises(name):
+            return built_in
     for entry in sorted(entry_points(group=ENTRY_POINT), key=lambda entry: entry.name):
         try:
             kind = entry.load()

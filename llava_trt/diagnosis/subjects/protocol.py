@@ -12,6 +12,7 @@ from llava_trt.errors import UserError
 if TYPE_CHECKING:
     from llava_trt.diagnosis.asking.cases import Case
     from llava_trt.diagnosis.recording.traces import Record
+    from llava_trt.diagnosis.reference.checkpoint import Reference
     from llava_trt.language.sampling import Sampling
     from llava_trt.prompt.conversation import Conversation
 
@@ -145,9 +146,13 @@ class Subject:
     raw_prompts: bool = True
     """It takes prompts that skip the chat template."""
 
-    def own_cases(self) -> "list[Case]":
+    def own_cases(self, reference: "Reference") -> "list[Case]":
         """The requests that it has answers to, if it takes no others."""
         return []
+
+    def shows_for(self, case: "Case") -> frozenset[str]:
+        """Those of `shows` that it has for this request."""
+        return frozenset(self.shows)
 
     def nearest(self, conversation: "Conversation") -> "Conversation":
         """The nearest request that it takes. The reference gets that one too."""

@@ -51,11 +51,13 @@ class Runner:
     reference: Reference
     scratch: Store
     variant: frozenset[str] = frozenset()
+    lacks: frozenset[str] = frozenset()
+    """What the subject shows only for other requests than those in hand."""
     _known: dict[str, list[Record]] = field(default_factory=dict)
 
     @property
     def shows(self) -> frozenset[str]:
-        return frozenset(self.subject.shows)
+        return frozenset(self.subject.shows) - self.lacks
 
     @property
     def takes(self) -> frozenset[str]:
@@ -170,7 +172,7 @@ class Runner:
         request = LanguageRequest(Prompt(tuple(seen)), logits[:0], greedy(profile.sampling, budget))
         limits = LanguageLimits(self.subject.max_seq_len or profile.max_positions, 1, 0, logits.shape[-1])
         numbers = logit_numbers(request, limits, token_ids, logits)
-        if "output_ids" in self.shows and "requests" in self.takes:
+        if "output_ids" in self.subject.shows_for(case):
             numbers["ends_as_set"] = ends_as_set(request, limits, token_ids, stopped=True)
         letters, spelt = side.run(input_steps.letter_ids), side.run(input_steps.spell, token_ids[:8])
         if case.row.options and letters.ok and spelt.ok:
