@@ -21,7 +21,12 @@ PAIRS = [
     ("idefics3", "tiling off", "pixel shuffle in another order"),
     ("idefics3", "no BOS", "linear RoPE scaling"),
 ]
-REAL = ["a bilinear resize", "a second BOS after the image", "a penalty that the log-probabilities show"]
+REAL = [
+    "a bilinear resize",
+    "a second BOS after the image",
+    "a hidden repetition penalty",
+    "a penalty that the log-probabilities show",
+]
 REAL_MODELS = ("smolvlm", "smolvlm-tiled")
 
 

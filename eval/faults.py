@@ -2,7 +2,8 @@
 
 Run `python eval/faults.py`. It prints the tables in docs/diagnose.md, and fails unless
 95% of the faults are named rightly and no healthy candidate raises an alarm. Behind a plain OpenAI server, 90% must get
-their stage or a span that holds it, and none a span without it.
+their stage or a span that holds it, and none a span without it. It then runs eval/bug_bench.py's examination, which
+asks for each bug's name.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # The tiny models are the tests' own.
 
+from eval import bug_bench, bug_cases
 from eval.fault_bench import Bench, Subject
 from eval.planted import FAULTS, Fault
 from llava_trt import Model, UserError
@@ -59,9 +61,10 @@ def run_fault(bench: Bench, fault: Fault, output: Path | None = None) -> dict[st
     return bench.diagnose(fault.plant(bench), output)
 
 
-def run_healthy(bench: Bench, recipe: str, kind: str) -> dict[str, Any]:
+def run_healthy(bench: Bench, recipe: str, kind: str, served: bool = False) -> dict[str, Any]:
     source = bench.checkpoint(recipe)
-    return bench.diagnose(Subject(KINDS[kind](bench, source), source))
+    subject = Subject(KINDS[kind](bench, source), source)
+    return run_served(bench, subject) if served else bench.diagnose(subject)
 
 
 def run_served(bench: Bench, subject: Subject) -> dict[str, Any]:
@@ -119,37 +122,49 @@ def _served_table(bench: Bench, faults: list[Fault]) -> list[str]:
     return marks
 
 
-def _healthy_table(bench: Bench) -> int:
-    _row("model", *KINDS)
+def _healthy_table(bench: Bench, served: bool) -> int:
+    """One that passes has no cause, and so no bug's name."""
+    _row("model" + ", behind a plain server" * served, *KINDS)
     _row(*["---"] * (1 + len(KINDS)))
     alarms = 0
     for recipe in RECIPES:
-        verdicts = [run_healthy(bench, recipe, kind)["verdict"] for kind in KINDS]
+        verdicts = [run_healthy(bench, recipe, kind, served)["verdict"] for kind in KINDS]
         alarms += sum(verdict not in PASSES for verdict in verdicts)
         _row(recipe, *verdicts)
+    print(f"\n{alarms} of {len(HEALTHY)} healthy candidates raised an alarm.\n")
     return alarms
+
+
+def _stages_are_right(bench: Bench, faults: list[Fault], reports: Path | None) -> bool:
+    right = _fault_table(bench, faults, reports)
+    print(f"\n{right} of {len(faults)} faults were given the right stages, and no other.\n")
+    marks = _served_table(bench, faults)
+    print(f"\n{marks.count('found')} of {len(marks)} were found, and {marks.count('wrong')} got a wrong span.\n")
+    served = marks.count("found") >= SERVED_TARGET * len(marks) and "wrong" not in marks
+    return right >= TARGET * len(faults) and served
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", metavar="WORDS", help="plant only the faults whose names hold these words")
+    parser.add_argument("--only", default="", metavar="WORDS", help="part of a name, or single, pair, outside, healthy")
+    parser.add_argument("--seed", type=int, default=0, help="draws the bugs' parameters")
     parser.add_argument("--reports", type=Path, metavar="DIR", help="keep each fault's report in this folder")
     arguments = parser.parse_args()
-    faults = [fault for fault in FAULTS.values() if (arguments.only or "") in fault.name]
-    if not faults:
+    faults = [fault for fault in FAULTS.values() if arguments.only in fault.name]
+    bugs, reports = bug_cases.cases(arguments.seed, arguments.only), arguments.reports
+    if not (faults or bugs):
         parser.error(f"no fault's name holds {arguments.only!r}")
-    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
-        os.environ["LLAVA_TRT_CACHE"] = str(Path(folder) / "cache")
-        bench = Bench(Path(folder))
-        right = _fault_table(bench, faults, arguments.reports)
-        print(f"\n{right} of {len(faults)} faults were given the right stages, and no other.\n")
-        marks = _served_table(bench, faults)
-        print(f"\n{marks.count('found')} of {len(marks)} were found, and {marks.count('wrong')} got a wrong span.\n")
-        alarms = 0 if arguments.only else _healthy_table(bench)
-    if not arguments.only:
-        print(f"\n{alarms} of {len(HEALTHY)} healthy candidates raised an alarm.")
-    served = marks.count("found") >= SERVED_TARGET * len(marks) and "wrong" not in marks
-    return int(right < TARGET * len(faults) or not served or alarms > 0)
+    with tempfile.TemporaryDirectory() as name, redirect_stderr(io.StringIO()):
+        os.environ["LLAVA_TRT_CACHE"] = str(Path(name) / "cache")
+        bench, met = Bench(Path(name)), []
+        if faults:
+            met.append(_stages_are_right(bench, faults, reports))
+        if arguments.only in ("", "healthy"):
+            met += [not _healthy_table(bench, served) for served in (False, True)]
+        if bugs:
+            (folder := Path(name) / "bugs").mkdir()
+            met.append(bug_bench.examine(bug_bench.BugBench(folder), bugs, reports and reports / "bugs"))
+    return int(not all(met))
 
 
 if __name__ == "__main__":
