@@ -1,16 +1,26 @@
-"""The real llama-server, as `make test-peers` builds it."""
+"""The real llama.cpp, as `make test-peers` builds it."""
 
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 EVAL = Path(__file__).parents[2] / "eval"
 sys.path.append(str(EVAL))
 
 import llama_server as launcher  # noqa: E402
-from llama_build import EXACT, MODEL, ONE_TILE, STOCK, gguf  # noqa: E402
+from llama_build import EXACT, MODEL, ONE_TILE, PYTHON, STOCK, gguf  # noqa: E402
 
-__all__ = ["EXACT", "MODEL", "ONE_TILE", "STOCK", "llama_server"]
+__all__ = ["EXACT", "MODEL", "ONE_TILE", "STOCK", "gguf", "llama_server"]
+
+
+@pytest.fixture(scope="module")
+def bindings():
+    """llama-cpp-python and gguf can be imported, here and by the plug-in's worker."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(PYTHON)
+        yield
 
 
 @contextmanager

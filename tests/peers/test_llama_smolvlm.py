@@ -1,0 +1,89 @@
+"""The llama.cpp plug-in on SmolVLM-256M and MMBench. Set LLAVA_TRT_TEST_TRACES to keep the reference's traces."""
+
+import os
+import shutil
+from contextlib import ExitStack, closing
+
+import pytest
+
+import llava_trt
+from llava_trt.diagnosis.asking.arguments import sort_arguments
+from llava_trt.diagnosis.asking.task import read_task
+from llava_trt.diagnosis.opening import Opener
+from llava_trt.diagnosis.recording.routes import Flow
+from llava_trt.diagnosis.reference.baseline import Baseline
+from llava_trt_llama_cpp.subject import LlamaCpp
+from tests.peers.conftest import MODEL, gguf
+from tests.support.shared_data import shared
+
+pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("bindings")]
+QUESTIONS, ROWS = "questions/mmbench_dev_en_circular.tsv", 151
+# Its JPEG decoder and its overview's extra resize are real differences from transformers.
+OWN_FAULTS = {"image", "preprocess"}
+
+
+@pytest.fixture(scope="module")
+def traces(tmp_path_factory):
+    return os.environ.get("LLAVA_TRT_TEST_TRACES") or tmp_path_factory.mktemp("traces")
+
+
+@pytest.fixture
+def diagnose(cli, traces, tmp_path, capfd):
+    def run(model, *flags):
+        files = ("--mmproj", gguf("mmproj"), "--reference", MODEL, "--data", shared(QUESTIONS), "--traces", traces)
+        outcome = cli("diagnose", model, *files, "--no-tiling", "--threads", 1, "-o", tmp_path, "--json", *flags)
+        assert outcome.status == 1, outcome.err
+        with capfd.disabled():
+            print("", model.name, *outcome.json["summary"], *outcome.json["injection"], sep="\n")
+        return outcome.json, {cause["stage"]: cause for cause in outcome.json["causes"]}
+
+    return run
+
+
+def test_it_keeps_the_contract():
+    with closing(LlamaCpp(gguf("f16"), gguf("mmproj"), tiling=False, threads=1)) as subject:
+        assert llava_trt.check_subject(subject, MODEL, tiling=False) == []
+
+
+def test_f16_shows_all_four_pairings_and_is_blamed_for_no_right_stage(diagnose):
+    result, causes = diagnose(gguf("f16"))
+    pairings = {(pairing["embeds"], pairing["language"]): pairing for pairing in result["injection"]}
+    assert (result["rows"], len(pairings), pairings["reference", "engine"]["flips"]) == (ROWS, 4, 0)
+    assert causes.keys() <= OWN_FAULTS
+    assert {stage for stage, status in result["stages"].items() if status != "agrees"} <= OWN_FAULTS
+    assert result["unexplained"] == 0
+    assert any("only its overview was encoded" in line for line in result["summary"])
+
+
+def test_f16_agrees_on_every_row_given_transformers_tokens_and_embeddings(traces):
+    options = {"mmproj": gguf("mmproj"), "tiling": False, "threads": 1, "traces": traces}
+    arguments = sort_arguments(gguf("f16"), None, MODEL, None, options)
+    with ExitStack() as stack:
+        subject, cases, *_ = Opener(arguments, read_task(shared(QUESTIONS), None, (), None, arguments), stack).open()
+        baseline = Baseline(subject.reference, cases, arguments.settings, subject.subject.max_seq_len)
+        agreeing = 0
+        for case, expected in baseline.answers.items():
+            given = Flow(case, baseline.side).at(["input_ids", "image_embeds"])
+            agreeing += subject.answer(case, baseline.budget(case), given).token_ids == expected.token_ids
+    assert (agreeing, len(cases)) == (ROWS, ROWS)
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
+def test_quantised_weights_are_blamed_on_language_with_their_cost(diagnose, kind):
+    result, causes = diagnose(gguf(kind))
+    assert next(iter(causes)) == "language"
+    assert causes.keys() <= {"language", *OWN_FAULTS}
+    assert causes["language"]["restores"] >= 0.8 * result["flips"] > 0
+    assert kind.upper() in result["engine"]
+
+
+def test_one_damaged_layer_is_named(diagnose, tmp_path_factory):
+    from gguf import GGUFReader
+
+    damaged = shutil.copyfile(gguf("f16"), tmp_path_factory.mktemp("damaged") / "damaged.gguf")
+    file = GGUFReader(damaged, "r+")
+    next(tensor for tensor in file.tensors if tensor.name == "blk.17.ffn_down.weight").data[::8] = 0
+    file.data.flush()
+    _, causes = diagnose(damaged, "--limit", 2)
+    assert causes.keys() - OWN_FAULTS == {"language"}
+    assert "in layer 17," in causes["language"]["evidence"]
