@@ -9,6 +9,7 @@ import torch
 from transformers import LogitsProcessorList, MaxLengthCriteria, StoppingCriteriaList
 
 from llava_trt.backends.hf.feed import Feed
+from llava_trt.backends.hf.internals import decoding_loop
 from llava_trt.backends.hf.runtime import to_numpy, watching
 from llava_trt.backends.hf.settings import generate_arguments
 from llava_trt.dtypes import Array
@@ -75,7 +76,8 @@ class Generation:
             self._send(int(token_ids[0, -1]), bool(done))
             return done
 
-        return model._sample(
+        return decoding_loop(
+            model,
             input_ids,
             logits_processor=LogitsProcessorList([self._receive, *logits_processor, self._choose]),
             stopping_criteria=StoppingCriteriaList([length, send]),

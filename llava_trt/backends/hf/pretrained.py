@@ -1,13 +1,11 @@
 """A checkpoint as transformers loads it: whole, at the dtypes asked for, and with none of its own code run unasked."""
 
 import copy
-import re
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
@@ -16,6 +14,7 @@ from transformers.utils import logging as transformers_logging
 from llava_trt.backends.hf import assembly
 from llava_trt.backends.hf.families import family_of
 from llava_trt.backends.hf.fit import narrow_weights
+from llava_trt.backends.hf.internals import kept_in_float32, loading_as
 from llava_trt.backends.hf.layerwise import widen_as_they_run
 from llava_trt.backends.hf.runtime import choose_device, quiet_and_exact
 from llava_trt.checkpoint.files import StoredTensor
@@ -53,7 +52,7 @@ def load_model(
                 weight = model.get_parameter(name)
                 weight.data = torch.empty_like(weight, dtype=kind)
         else:
-            with _kept_in_float32(type(outline), family.image_paths() if vision_dtype != dtype else ()):
+            with kept_in_float32(type(outline), family.image_paths() if vision_dtype != dtype else ()):
                 model = from_pretrained(checkpoint.source, auto_class, type(outline), narrow, **choices)
             if checkpoint.source.options.template:  # It may end a reply with another token.
                 model.generation_config.eos_token_id = parts.generation.eos_token_id
@@ -86,9 +85,8 @@ def from_pretrained(
     source: CheckpointSource, auto_class: Any, model_class: Any, narrow: Mapping[str, torch.dtype], **choices: Any
 ) -> Any:
     """The `narrow` weights get those dtypes as they are read, so the model is never whole in float32."""
-    plan = {f"^{re.escape(name)}$": dtype for name, dtype in narrow.items()}
     choices = {"trust_remote_code": False, "local_files_only": True, "ignore_mismatched_sizes": True} | choices
-    with patch.object(model_class, "_get_dtype_plan", return_value=plan) if plan else nullcontext():
+    with loading_as(model_class, narrow):
         model, report = auto_class.from_pretrained(source.folder, output_loading_info=True, **choices)
     if random := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
         raise UserError(
@@ -110,14 +108,3 @@ def loading(source: CheckpointSource) -> Iterator[None]:
             ) from None
         finally:
             transformers_logging.set_tqdm_hook(bars)
-
-
-@contextmanager
-def _kept_in_float32(model_class: Any, paths: tuple[str, ...]) -> Iterator[None]:
-    """Casting after loading would round these modules through 16 bits, or hold the whole model in 32."""
-    before = model_class._keep_in_fp32_modules_strict
-    model_class._keep_in_fp32_modules_strict = [*(before or ()), *paths]
-    try:
-        yield
-    finally:
-        model_class._keep_in_fp32_modules_strict = before

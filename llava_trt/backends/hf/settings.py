@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from llava_trt.backends.hf.internals import generation_defaults
 from llava_trt.errors import UserError
 from llava_trt.language.sampling import Sampling
 
@@ -54,7 +55,7 @@ MIN_TEMPERATURE = 1e-30
 def default_sampling(config: Any) -> Sampling:
     """What `generate` would do with this config, except that a reply is not cut off after 20 tokens."""
     ignored = [key for key, off in UNSUPPORTED.items() if getattr(config, key, None) not in (None, off)]
-    defaults = config._get_default_generation_params() | {"max_length": None}
+    defaults = generation_defaults(config) | {"max_length": None}
 
     def setting(key: str) -> Any:
         value = getattr(config, key, None)

@@ -143,12 +143,7 @@ def _without_cast(model: Model) -> Iterator[Model]:
 @contextmanager
 def plain_attention(model: Model) -> Iterator[Model]:
     """A transformers model with its attention written out as two matrix products and a softmax."""
-    configs = {id(part.config): part.config for part in torch_model(model).modules() if hasattr(part, "config")}
-    before = [(config, config._attn_implementation_internal) for config in configs.values()]
-    try:
-        for config, _ in before:
-            config._attn_implementation_internal = "eager"
+    from llava_trt.backends.hf.internals import eager_attention
+
+    with eager_attention(torch_model(model)):
         yield model
-    finally:
-        for config, kernel in before:
-            config._attn_implementation_internal = kernel

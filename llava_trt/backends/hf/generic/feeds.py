@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from PIL import Image
-from transformers.utils import ModelOutput
 
 from llava_trt.backends.hf.anatomy import Anatomy
 from llava_trt.backends.hf.feed import Fed
@@ -16,6 +15,7 @@ from llava_trt.backends.hf.generic.extras import placed
 from llava_trt.backends.hf.generic.features import ImagePath
 from llava_trt.backends.hf.generic.inputs import Prompter
 from llava_trt.backends.hf.generic.prompt_inputs import PromptInputs
+from llava_trt.backends.hf.internals import one_token_longer
 from llava_trt.backends.hf.runtime import to_torch
 from llava_trt.errors import EngineError, UserError
 from llava_trt.language.request import Capability, LanguageLimits, LanguageRequest
@@ -63,8 +63,8 @@ class IdsFeed:
         made, length = PromptInputs.read(request.prompt), len(request.prompt.token_ids)
         arguments = self._arguments(request, made, prefill)
         if made and made.checksum is not None:
-            for _ in range(length - made.tokens):  # As `generate` does after each token.
-                arguments = self.model._update_model_kwargs_for_generation(ModelOutput(), arguments)
+            for _ in range(length - made.tokens):
+                arguments = one_token_longer(self.model, arguments)
         arguments |= made.marks_for(request.prompt) if made else {}
         arguments["attention_mask"] = torch.ones((1, length), dtype=torch.long)
         return Fed(

@@ -14,6 +14,7 @@ from llava_trt.backends.hf.generic import features, inputs
 from llava_trt.backends.hf.generic.control import Control, NotExactError
 from llava_trt.backends.hf.generic.feeds import IdsFeed, StagedFeed, WholeFeed
 from llava_trt.backends.hf.generic.prompt_inputs import PromptInputs
+from llava_trt.backends.hf.internals import takes_encoded_images
 from llava_trt.backends.hf.language import TransformersLanguage
 from llava_trt.backends.hf.load import max_seq_len, shared_stages
 from llava_trt.checkpoint.facts import ModelFacts
@@ -62,7 +63,7 @@ class _Routes:
 
     def staged(self) -> Pipeline:
         anatomy, processor, placeholder_id = self.anatomy, self.processor, self.placeholder_id
-        if placeholder_id is None or not anatomy.model._supports_mm_encoder_outputs():
+        if placeholder_id is None or not takes_encoded_images(anatomy.model):
             raise NotExactError("its decoder does not take an image as rows among the text")
         preprocess = inputs.Preprocessor(processor, processor.image_processor, self.options.max_image_pixels)
         prompter = inputs.Prompter(processor, placeholder_id)
