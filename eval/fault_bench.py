@@ -15,7 +15,7 @@ from llava_trt.checkpoint.source import locate
 from llava_trt.language.request import LanguageRequest
 from llava_trt.language.scheduler import Scheduler
 from llava_trt.language.stream import Step, TokenStream
-from tests.support import tiny
+from tests.support import tiny, tiny_others
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,13 @@ class Bench:
         self.questions = {
             images: quiz.write_questions(folder / f"questions-{images}.tsv", images=images) for images in (True, False)
         }
-        self.checkpoint = cache(lambda name="quiz": {**tiny.RECIPES, "quiz": quiz.llava}[name](folder / name))
+        recipes = {**tiny.RECIPES, **tiny_others.RECIPES, "quiz": quiz.llava}
+        self.checkpoint = cache(lambda name="quiz": recipes[name](folder / name))
         self._reference = cache(lambda source: llava_trt.load(source, backend="hf", dtype="float32", threads=1))
 
     def diagnose(self, subject: Subject, output: Path | None = None, **keywords: Any) -> dict[str, Any]:
         reference = self._reference(subject.reference)
-        data = self.questions[reference.description.vision is not None]
+        data = self.questions[reference.facts.reads_images]
         keywords = {"reference": reference, "max_new_tokens": 4, **subject.keywords, **keywords}
         return llava_trt.diagnose(subject.model, data, output, **keywords)
 
@@ -54,7 +55,7 @@ class Bench:
         if locate(source).tower:
             # transformers would take its config for a default LLaVA's, and fill 7B random weights.
             raise ValueError(f"{source} is in LLaVA's original format, which transformers cannot load")
-        images = self._reference(source).description.vision is not None
+        images = self._reference(source).facts.reads_images
         auto_class = transformers.AutoModelForImageTextToText if images else transformers.AutoModelForCausalLM
         return auto_class.from_pretrained(source, **options)
 

@@ -37,6 +37,8 @@ class ModelFacts(Frozen):
     """By stage, then by dotted key: the JSON values that two sides of one model should share."""
     described: bool
     """Whether `config` has a description's keys, and not transformers' own. The two kinds cannot be compared."""
+    rows_are_embeds: bool = True
+    """Whether a pipeline's rows are just the decoder's `inputs_embeds`, and so compare with another engine's."""
 
     @classmethod
     def of(cls, description: ModelDescription) -> Self:

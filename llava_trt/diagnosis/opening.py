@@ -11,6 +11,7 @@ from llava_trt.diagnosis.recording.profile import Precision
 from llava_trt.diagnosis.recording.sides import Holder
 from llava_trt.diagnosis.recording.traces import Store
 from llava_trt.diagnosis.reference.checkpoint import Reference, find_source, open_reference
+from llava_trt.diagnosis.subjects.overlap import overlap
 from llava_trt.diagnosis.subjects.pipeline import PipelineSubject
 from llava_trt.diagnosis.subjects.protocol import Subject, check_abilities
 from llava_trt.diagnosis.subjects.runner import Runner
@@ -50,8 +51,15 @@ class Opener:
             reference = self.reference(subject.source, subject.side.holder)
             if reference.profile.reads_images != subject.profile.reads_images:
                 raise UserError("Only one of the model and the reference reads images. Choose another --reference.")
+            if reference.profile.facts.described != subject.profile.facts.described:
+                raise UserError(
+                    "`build` takes only one of the model and the reference, so they are two kinds of model. "
+                    "Choose another --reference."
+                )
+            shared = overlap(reference.profile, subject.profile)
         else:
             reference = self.reference(None)
+            shared = overlap(reference.profile, foreign=True)
         cases = self.cases(reference, subject)
         if self._cluster and isinstance(subject, PipelineSubject):
             subject.known_answers = self._cluster.survey(subject, cases)
@@ -65,7 +73,9 @@ class Opener:
         )
         if not (subject.dtype or self._arguments.loading.dtype):
             found.skip("drift smaller than bfloat16's rounding (give the engine's --dtype)")
-        return Opened(Runner(subject, reference, self._scratch), cases, precision, found)
+        if shared.note and (reference.profile.in_one_piece or not shared.unshown.isdisjoint(subject.shows)):
+            found.note(shared.note)
+        return Opened(Runner(subject, reference, self._scratch, shared), cases, precision, found)
 
     def reference(self, own: Source | None, rival: Holder | None = None) -> Reference:
         """`own` is the checkpoint that the subject was made from, if that is known."""

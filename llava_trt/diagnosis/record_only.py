@@ -12,6 +12,7 @@ from llava_trt.diagnosis.recording.profile import Precision
 from llava_trt.diagnosis.reference import probes
 from llava_trt.diagnosis.reference.baseline import Baseline
 from llava_trt.diagnosis.reference.checkpoint import SHARED_OPTIONS
+from llava_trt.diagnosis.subjects.overlap import overlap
 from llava_trt.diagnosis.subjects.protocol import SHOWABLE
 from llava_trt.engine.manifest import Source, is_engine, read_manifest
 from llava_trt.engine.model import Model
@@ -53,11 +54,13 @@ def _plan(model: Model | str | os.PathLike[str], options: LoadOptions) -> Plan:
 def record_only(opener: Opener, arguments: Arguments) -> dict[str, Any]:
     plan, options = _plan(arguments.model, arguments.loading), arguments.settings
     reference = opener.reference(plan.source)
-    limit = plan.max_seq_len or reference.profile.description.default_max_seq_len
+    limit = plan.max_seq_len or reference.profile.facts.default_max_seq_len
     baseline = Baseline(reference, opener.cases(reference), options, limit)
+    visible = SHOWABLE - overlap(reference.profile).unshown
     for precision in plan.precisions:
-        _, floors, _ = record_reference(baseline, precision, options.sweep, SHOWABLE)
-        floors.of_span("image_embeds", SHOWABLE - {"tower_output"})
+        _, floors, _ = record_reference(baseline, precision, options.sweep, visible)
+        if "image_embeds" in visible:
+            floors.of_span("image_embeds", visible - {"tower_output"})
         probes.noise_floor(reference, floors)
     for case in [*baseline.cases, *probes.standard(reference)]:
         reference.prompt_of(case)

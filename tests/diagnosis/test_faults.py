@@ -9,7 +9,7 @@ from llava_trt.diagnosis.stages import STAGES
 EVIDENCE = {
     "double BOS": "adds '<s>' at position 0",
     "tiling lost": "makes 1 tile of 32 x 32 and the reference 10",
-    "wrong tap layer": "feature_layers (3,) and the reference (2,)",
+    "wrong tap layer": "feature_layers [3] and the reference [2]",
     "one bad tower layer": "tower first leaves the noise in layer 1",
     "one bad decoder layer": "decoder.layers.1.mlp.down_proj.weight",
     "GELU for quick GELU in a patched tower": "the kernel is not the whole cause",

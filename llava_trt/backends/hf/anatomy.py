@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+PROJECTOR_NAMES = ("multi_modal_projector", "connector", "projector", "mm_projector", "aligner")
+
 
 class Anatomy:
     def __init__(self, model: Any) -> None:
@@ -19,6 +21,19 @@ class Anatomy:
         self.language_weights = _unique(weight for part in language for weight in weights_of(part))
         known = set(map(id, self.language_weights))
         self.vision_weights = [weight for weight in weights_of(model) if id(weight) not in known]
+
+    def named_weights(self) -> dict[str, torch.Tensor]:
+        """Each name starts with `decoder.`, `tower.` or `projector.`. Qwen's projector lies within its tower."""
+        language, tower = (
+            set(map(id, self.language_weights)),
+            set(map(id, self.model.get_encoder("image").parameters())),
+        )
+
+        def part(name: str, weight: torch.Tensor) -> str:
+            joins = id(weight) not in tower or any(word in name for word in ("merger", *PROJECTOR_NAMES))
+            return "decoder" if id(weight) in language else "projector" if joins else "tower"
+
+        return {f"{part(name, weight)}.{name}": weight for name, weight in self.model.named_parameters()}
 
     @property
     def dtype(self) -> torch.dtype:

@@ -19,9 +19,9 @@ def _quantized_linears(
     model: Any, weights: Quantization | None, vision_weights: Quantization | None
 ) -> Iterator[tuple[Any, Scheme]]:
     """The layers that an engine quantises: the decoder's and the head, and those in the tower's blocks."""
-    family = family_of(model.config)(model)
-    parents = [(family.decoder.layers, "", weights), (family.head, "lm_head", weights)]
-    if isinstance(family, VisionFamily):
+    layers = torch.nn.ModuleList(Anatomy(model).layers)
+    parents = [(layers, "", weights), (model.get_output_embeddings(), "lm_head", weights)]
+    if vision_weights and isinstance(family := family_of(model.config)(model), VisionFamily):
         parents.append((family.tower_blocks, "", vision_weights))
     for parent, prefix, kind in parents:
         for name, module in parent.named_modules(prefix=prefix):

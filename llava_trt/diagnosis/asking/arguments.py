@@ -44,6 +44,7 @@ class Arguments(NamedTuple):
 def sort_arguments(
     model: Any, processor: Any, reference: Model | Location | None, output: Location | None, options: dict[str, Any]
 ) -> Arguments:
+    loaded_before = isinstance(model, Model)
     model = _wrapped(model, processor, reference, options)
     kind = (
         type(model) if isinstance(model, Subject) else None if isinstance(model, Model) else kind_of(os.fspath(model))
@@ -64,6 +65,8 @@ def sort_arguments(
             raise UserError(f"{flag_for(foreign[0])} cannot apply to {where}.")
         settings = validated(DiagnoseOptions, left, "option")
     loading = model.options if isinstance(model, Model) else validated(LoadOptions, rest, "option")
+    if loaded_before and isinstance(reference, str | os.PathLike) and os.fspath(reference) != model.name:
+        loading = loading.model_copy(update={"trust_remote_code": False})  # The trust was for another checkpoint.
     arguments = Arguments(model, kind, own, reference, settings, loading, reading, cluster)
     _refuse_conflicts(arguments, output)
     return arguments

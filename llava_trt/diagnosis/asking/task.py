@@ -34,7 +34,7 @@ class Task:
         if self.prompt:
             cases = [prompt_case(self.prompt)]
         else:
-            style = self.style or default_style(reference.profile.description.chat.benchmark_prompt, self.data)
+            style = self.style or default_style(reference.facts.benchmark_prompt, self.data)
             chat_only = subject and not subject.raw_prompts and get_style(style).frame
             cases = benchmark_cases(self.questions, "llava-chat" if chat_only else style)
         if subject is None or "pipeline" in subject.shows:

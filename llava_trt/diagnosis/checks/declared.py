@@ -1,43 +1,35 @@
 """What each side declares: its model config and its generation settings."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.measurements import GENERATION_SETTINGS
 from llava_trt.diagnosis.recording.survey import greedy
-from llava_trt.diagnosis.stages import Stage
+from llava_trt.diagnosis.stages import STAGES
 from llava_trt.diagnosis.wording import listed, quoted, sentence
 from llava_trt.language.generation_config import sampling_from_config
 
-# By the start of a key: the stage that reads it, and whether a difference is a fault in itself. Pixels and token ids
-# are compared on every row, so for those two stages a key only explains what was found there.
-CONFIG_STAGES: dict[str, tuple[Stage, bool]] = {
-    "decoder.": ("language", True),
-    "vision.tower.": ("vision", True),
-    "vision.projector.": ("projector", True),
-    "vision.preprocessing.": ("preprocess", False),
-    "chat.template": ("prompt", False),
-}
-# These differ between formats of one model. What matters of them shows in the weights and the logits.
-FORMAT_KEYS = {"decoder.vocab_size", "decoder.max_positions", "decoder.tied_head", "decoder.architecture"}
+# Pixels and token ids are compared on every row, so for these two stages a key only explains what was found there.
+_COMPARED_EXACTLY = ("preprocess", "prompt")
 SHOWN = 3
 _CONFIG_FIX = "Correct that key in the config that the engine was built from, and rebuild."
 
 
 @check("the config", "shows pipeline")
 def config(study: Study) -> None:
-    sides = (study.reference.profile, study.pipeline.profile)
-    reference, engine = (dict(_flatten(side.description.model_dump())) for side in sides)
-    for prefix, (stage, decisive) in CONFIG_STAGES.items():
-        keys = [key for key in {**reference, **engine} if key.startswith(prefix) and key not in FORMAT_KEYS]
-        if differences := _differences(keys, reference, engine):
+    facts, own = study.reference.profile.facts, study.pipeline.profile.facts
+    for stage in (stage for stage in STAGES if stage in {**facts.config, **own.config}):
+        reference, engine = facts.config.get(stage, {}), own.config.get(stage, {})
+        # transformers' own configs hold many keys that change nothing.
+        decisive = facts.described and stage not in _COMPARED_EXACTLY
+        if differences := _differences(list({**reference, **engine}), reference, engine):
             study.found.add(
                 stage, "config", _account(differences), error=len(differences), decisive=decisive, fix=_CONFIG_FIX
             )
-        elif keys:
+        else:
             study.found.add(stage, "config", "The config keys are equal.", error=0, decisive=False)
 
 
@@ -56,16 +48,8 @@ def settings(study: Study) -> None:
         evidence = _account(idle) + " That cannot change a greedy choice."
         study.found.add("sampling", "random sampling", evidence, error=len(idle), decisive=False)
     if not study.pipeline.profile.is_transformers:
-        for notice in sampling_from_config(study.pipeline.profile.description.generation)[1]:
+        for notice in sampling_from_config(study.pipeline.profile.facts.generation)[1]:
             study.found.skip(f"a setting that the engine lacks ({notice.removesuffix('.')})")
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _differences(keys: list[str], reference: Mapping[str, Any], engine: Mapping[str, Any]) -> list[str]:

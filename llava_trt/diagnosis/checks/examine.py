@@ -152,7 +152,7 @@ def examine(
 
 def _sweeps_by_text(subject: Runner) -> bool:
     """Whether long prompts reach the subject as requests, and not as embeddings."""
-    if "pipeline" in subject.shows or ("logits" in subject.shows and "inputs_embeds" in subject.takes):
+    if "inputs_embeds" in subject.takes and not subject.shows.isdisjoint({"pipeline", "logits"}):
         return False
     if "odds" in subject.shows and "logits" not in subject.shows and "requests" in subject.takes:
         return True

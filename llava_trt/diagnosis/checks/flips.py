@@ -103,7 +103,7 @@ def record_accuracy(
 def check_every_row(baseline: Baseline, floors: Floors, answers: Answers, found: Measurements) -> list[Case]:
     """Compare the inputs and the likeliest logits of all rows. Return the rows that deserve a closer look."""
     expected = baseline.answers
-    seen = [case for case, answer in answers.items() if answer.inputs]
+    seen = [case for case, answer in answers.items() if answer.inputs and not baseline.profile.in_one_piece]
     other_ids = [case for case in seen if answers[case].inputs != expected[case].inputs]
     other_pixels = [
         case for case in seen if sketch_error(expected[case].pixels, answers[case].pixels) > PIXEL_TOLERANCE

@@ -79,7 +79,7 @@ def _passages(study: Study) -> list[Passage]:
         return []
     longest = max(passage.length for passage in [*passages, *study.sweep])
     if longest < study.baseline.limit:
-        can_sweep = "pipeline" in study.subject.shows and not study.sweep
+        can_sweep = {"pipeline", "inputs_embeds"} <= study.subject.shows and not study.sweep
         study.found.skip(f"lengths above {longest:,} tokens" + " (try --sweep)" * can_sweep)
     return [*passages, *study.sweep]
 

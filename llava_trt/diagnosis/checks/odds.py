@@ -158,7 +158,9 @@ class _Trials:
 
     def _within_images(self, trial: _Trial) -> Iterable[Stage]:
         decoder_agrees = self._text.clears(trial) and (self._given.clears(trial) or self._long_text().clears(trial))
-        yield from (stage for stage in _IMAGE if not (decoder_agrees and stage in _DECODER))
+        # Another family's decoder may give an image's rows positions, masks or features that no text has.
+        cleared = _DECODER if self._study.reference.profile.facts.described else ("sampling",)
+        yield from (stage for stage in _IMAGE if not (decoder_agrees and stage in cleared))
 
     def _within_drawing(self, trial: _Trial, flat: _Trial) -> Iterable[Stage]:
         """A picture of the tower's own size needs no resizing, cropping or padding. If it agrees, the tower does."""

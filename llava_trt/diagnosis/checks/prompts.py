@@ -9,7 +9,7 @@ from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.checks.token_edits import Edit, edits, spelt_out
 from llava_trt.diagnosis.recording import input_steps
-from llava_trt.diagnosis.recording.input_steps import IMAGE
+from llava_trt.diagnosis.recording.input_steps import IMAGE, extras_of
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference import probes
 from llava_trt.diagnosis.stages import Span, Stage, in_order
@@ -27,7 +27,7 @@ class _Difference(NamedTuple):
 
 @check("token ids", "shows input_ids")
 def tokens(study: Study) -> None:
-    own_stages = "pipeline" in study.subject.shows
+    own_stages = {"pipeline", "pixel_values"} <= study.subject.shows
     pairs = output_pairs(study, "input_ids")[::-1] if own_stages else list(_every_row(study))
     if not pairs:
         study.found.skip("token ids, which the engine showed for no row")
@@ -52,6 +52,11 @@ def tokens(study: Study) -> None:
             [f"The token sequences differ in {wrong} of {len(pairs)} compared.", *examples, *failures[:1]]
         )
     study.found.add("prompt", "token sequences", evidence, error=wrong)
+    alike = [pair for pair in pairs if pair[2].ok and pair[1]["token_ids"] == pair[2]["token_ids"]]
+    if other := [where for where, expected, got in alike if extras_of(expected) != extras_of(got)]:
+        evidence = f"For {other[0]}, the tokens are equal, but not the grids and token types that go with them."
+        fix = "Pass on all that the processor gives beside the token ids: positions and masks are made from it."
+        study.found.add("prompt", "positions and masks", evidence, error=len(other), fix=fix)
 
 
 def _other_rows(expected: Record, got: Record) -> bool:

@@ -24,7 +24,7 @@ _CACHE_FIX = "Turn the prefix cache off for now, and make its key cover the imag
 
 @check("whether asking for logits changes the tokens", "shows pipeline", "shows logits")
 def extra_outputs(study: Study) -> None:
-    side, flows = study.pipeline.side, study.language_flows[:PROBED_ROWS]
+    side, flows = study.pipeline.side, study.pipeline_flows[:PROBED_ROWS]
     runs = [side.run(state_steps.instrumented, flow.prompt, flow.embeds) for flow in flows]
     if not (runs := [run for run in runs if run.ok]):
         study.found.skip("whether asking for logits changes the tokens")
@@ -60,10 +60,10 @@ def batches(study: Study) -> None:
 
 @check("caches", "shows pipeline", "shows logits")
 def caches(study: Study) -> None:
-    if not study.language_flows:
+    if not (flows := study.pipeline_flows):
         study.found.skip("caches")
         return
-    inputs = {"": (study.language_flows[0].prompt, study.language_flows[0].embeds)}
+    inputs = {"": (flows[0].prompt, flows[0].embeds)}
     inputs |= {f" of {passage.last + 1} tokens": passage.inputs[:2] for passage in study.sweep[1::2] + study.sweep[-1:]}
     runs = {length: study.pipeline.side.run(state_steps.cached, *pair) for length, pair in inputs.items()}
     errors = {

@@ -98,6 +98,13 @@ class Study:
         """Those whose embeddings the subject's language model can be given."""
         return [flow for flow in self.flows if flow.case not in self.uncastable]
 
+    @property
+    def pipeline_flows(self) -> list[Flow]:
+        """What to give the language stage of a pipeline: the reference's embeddings if it takes them, else its own."""
+        if "inputs_embeds" in self.subject.takes:
+            return self.language_flows
+        return [Flow(flow.case, self.pipeline.side) for flow in self.flows]
+
     @cached_property
     def columns(self) -> Array:
         return shared_columns(

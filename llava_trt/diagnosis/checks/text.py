@@ -65,7 +65,7 @@ def sampler(study: Study) -> None:
 
 @check("penalties", "shows pipeline")
 def processed_logits(study: Study) -> None:
-    engine, flows = study.pipeline, study.language_flows
+    engine, flows = study.pipeline, study.pipeline_flows
     found = next((found for found in study.found.checks if found.name == "token choice"), None)
     if Capability.PROCESSED_LOGITS not in engine.profile.capabilities:
         study.found.skip("processed logits, which this engine does not give")

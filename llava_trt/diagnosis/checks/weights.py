@@ -3,18 +3,20 @@
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 
 from llava_trt.checkpoint.reader import Checkpoint, read_checkpoint
 from llava_trt.checkpoint.source import locate
 from llava_trt.checkpoint.weights import EMBEDDINGS, HEAD
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
-from llava_trt.diagnosis.recording.sides import Unavailable
+from llava_trt.diagnosis.recording.sides import Unavailable, step, torch_model
 from llava_trt.diagnosis.recording.sketch import sketch, sketch_error
 from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.stages import Stage
 from llava_trt.diagnosis.wording import amount, count, listed
 from llava_trt.engine.manifest import Source
+from llava_trt.engine.model import Model
 from llava_trt.errors import UserError
 from llava_trt.progress import progress
 
@@ -22,6 +24,7 @@ WEIGHT_STAGES: dict[str, Stage] = {"tower.": "vision", "projector.": "projector"
 # A merge or a conversion in float32 rounds by less than this.
 EQUAL = 1e-6
 SHOWN = 3
+_HALVES = (ml_dtypes.bfloat16, np.float16)
 
 Fingerprints = dict[str, dict[str, Any]]
 
@@ -38,8 +41,25 @@ def fingerprints(checkpoint: Checkpoint) -> Fingerprints:
     return result
 
 
+@step("loaded_weights")
+def loaded_fingerprints(model: Model) -> Fingerprints:
+    """For a model with no description, under transformers' own names. A weight's values show how it was stored."""
+    from llava_trt.backends.hf.anatomy import Anatomy
+    from llava_trt.backends.hf.runtime import to_numpy
+
+    result = {}
+    for name, weight in Anatomy(torch_model(model)).named_weights().items():
+        values = to_numpy(weight)
+        with np.errstate(over="ignore"):
+            dtype = next((kind for kind in _HALVES if np.array_equal(values.astype(kind), values)), np.float32)
+        result[name] = {"sketch": sketch(values), "rounding": float(ml_dtypes.finfo(dtype).eps)}
+    return result
+
+
 def reference_fingerprints(reference: Reference) -> Fingerprints:
     side = reference.side
+    if reference.profile.undescribed:
+        return dict(side.sure(loaded_fingerprints).fields)
     return dict(
         (side.recall("weights", ()) or side.remember("weights", (), fingerprints(reference.checkpoint()))).fields
     )
@@ -53,12 +73,17 @@ def weights(study: Study) -> None:
     if engine.source.identity == study.reference.source.identity:
         study.found.add(None, "checkpoint", "Both sides come from the same checkpoint files.", error=0)
         return
-    checkpoint = _source_checkpoint(engine.source)
-    if checkpoint is None:
+    if engine.profile.undescribed and engine.profile.is_transformers:
+        got = dict(engine.side.sure(loaded_fingerprints).fields)
+    elif engine.profile.undescribed:  # Its language stage is the caller's.
+        return
+    elif checkpoint := _source_checkpoint(engine.source):
+        got = fingerprints(checkpoint)
+    else:
         study.found.skip(f"weight fingerprints, as {engine.source.name} is gone or has changed since the build")
         return
     try:
-        expected, got = reference_fingerprints(study.reference), fingerprints(checkpoint)
+        expected = reference_fingerprints(study.reference)
     except Unavailable:
         study.found.skip("weight fingerprints, which the traces lack")
         return

@@ -1,7 +1,6 @@
 """The stages before the language model, each as a step whose input may come from either side."""
 
 from collections.abc import Sequence
-from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,12 @@ from llava_trt.dtypes import Array
 from llava_trt.engine.model import Model
 from llava_trt.multiple_choice.letters import letter_token_ids
 from llava_trt.prompt.conversation import Prompt, Span
-from llava_trt.vision.pixels import ImageFile, Pixels, TileLayout
+from llava_trt.vision.pixels import ImageFile, Pixels, TileLayout, layout_from
 
 # Stands for the image placeholder, whose id two formats of one model need not share.
 IMAGE = -1
 TAPPED_PATCHES = 64
+_CARRIED = "image {}"
 
 
 def portable_ids(prompt: Prompt) -> list[int]:
@@ -30,18 +30,28 @@ def portable_ids(prompt: Prompt) -> list[int]:
     return token_ids
 
 
-def portable_layout(layout: TileLayout) -> tuple[int, ...]:
-    """A caller's stage may count in NumPy's integers, which JSON does not take."""
-    return tuple(map(int, astuple(layout)))
-
-
 def own_layout(pixels: Record) -> TileLayout:
-    return TileLayout(*pixels["layout"])
+    return layout_from(pixels["layout"])
 
 
 def own_prompt(model: Model, prompt: Record) -> Prompt:
     token_ids = [(model.facts.placeholder_id or 0) if token == IMAGE else token for token in prompt["token_ids"]]
-    return Prompt(tuple(token_ids), tuple(Span(*span) for span in prompt["spans"]))
+    return Prompt(tuple(token_ids), tuple(Span(*span) for span in prompt["spans"]), **extras_of(prompt))
+
+
+def extras_of(prompt: Record) -> dict[str, Any]:
+    """The field that holds `Prompt.extras`, if there are any. Keep it with a prompt whose text you edit."""
+    return {"extras": prompt["extras"]} if "extras" in prompt else {}
+
+
+def carried_images(embeds: Record) -> tuple[Pixels, ...]:
+    """A model that runs in one piece has no embeddings. Its steps pass the images on, as far as the language stage."""
+    images = (embeds[_CARRIED.format(at)] for at in range(embeds.fields.get("images", 0)))
+    return tuple(Pixels(values, TileLayout(*values.shape[2:0:-1])) for values in images)
+
+
+def _carrying(rows: Array, images: Sequence[Array]) -> dict[str, Any]:
+    return {"values": rows, "images": len(images)} | {_CARRIED.format(at): image for at, image in enumerate(images)}
 
 
 def text_positions(prompt: Record) -> list[int]:
@@ -56,14 +66,14 @@ def decode(model: Model, file: ImageFile) -> dict[str, Any]:
 @step("preprocess")
 def preprocess(model: Model, image: Record, grouped: bool = False) -> dict[str, Any]:
     pixels = pixels_of(model, Image.fromarray(image["values"]), grouped)
-    return {"values": _float32(pixels.values), "layout": portable_layout(pixels.layout)}
+    return {"values": _float32(pixels.values), "layout": pixels.layout.portable()}
 
 
 @step("layout")
 def layout(model: Model, file: ImageFile, grouped: bool) -> dict[str, Any]:
     """All that `tokenize` needs of an image, without the pixels that would fill the traces."""
     known = model.pipeline.features.get(file, grouped) or pixels_of(model, call(model, "image", file), grouped)
-    return {"layout": portable_layout(known.layout)}
+    return {"layout": known.layout.portable()}
 
 
 def pixels_of(model: Model, image: Image.Image, grouped: bool) -> Pixels:
@@ -73,7 +83,8 @@ def pixels_of(model: Model, image: Image.Image, grouped: bool) -> Pixels:
 @step("tokenize")
 def tokenize(model: Model, case: Case, pixels: Sequence[Record]) -> dict[str, Any]:
     prompt = call(model, "prompt", case.conversation(), list(map(own_layout, pixels)))
-    return {"token_ids": portable_ids(prompt), "spans": [list(map(int, span)) for span in prompt.image_spans]}
+    fields = {"token_ids": portable_ids(prompt), "spans": [list(map(int, span)) for span in prompt.image_spans]}
+    return fields | ({"extras": prompt.extras} if prompt.extras else {})
 
 
 @step("spelling")
@@ -100,15 +111,22 @@ def letter_ids(model: Model) -> dict[str, Any]:
 
 @step("encode")
 def encode(model: Model, pixels: Record) -> dict[str, Any]:
-    return {"values": _float32(call(model, "vision", pixels["values"]))}
+    if model.pipeline.hidden:
+        return {"values": pixels["values"]}
+    return {"values": _float32(call(model, "vision", pixels["values"], *_layout_for_tower(model, pixels)))}
+
+
+def _layout_for_tower(model: Model, pixels: Record) -> list[TileLayout]:
+    return [own_layout(pixels)] if model.pipeline.vision_takes_layout else []
 
 
 @step("tower_taps")
 def tower_taps(model: Model, pixels: Record) -> dict[str, Any]:
-    """[1 + layers, some tokens, width], of the first tile."""
-    tile = pixels["values"][:1]
+    """[1 + layers, some tokens, width], of the first tile. A tower that needs a layout takes an image whole."""
+    layout = _layout_for_tower(model, pixels)
+    tile = pixels["values"][: None if layout else 1]
     with stage_of(model):
-        taps = model.pipeline.vision.taps(tile)  # type: ignore[attr-defined]
+        taps = model.pipeline.vision.taps(tile, *layout)  # type: ignore[attr-defined]
     return {"values": some_patches(taps[:, 0])}
 
 
@@ -118,6 +136,8 @@ def some_patches(layers: Array) -> Array:
 
 @step("project")
 def project(model: Model, features: Record, pixels: Record) -> dict[str, Any]:
+    if model.pipeline.hidden:
+        return {"values": features["values"]}
     return {"values": _float32(call(model, "projector", features["values"], own_layout(pixels)))}
 
 
@@ -131,6 +151,8 @@ def embed(model: Model, prompt: Record) -> dict[str, Any]:
 def splice(model: Model, prompt: Record, text: Record, images: Sequence[Record]) -> dict[str, Any]:
     own = own_prompt(model, prompt)
     rows, given = np.array(call(model, "embed", own.token_ids), np.float32), text["values"]
+    if model.pipeline.hidden:
+        return _carrying(rows, [image["values"] for image in images])
     if given.shape != (wanted := rows[text_positions(prompt)].shape):
         raise Failed(f"ValueError: the token embeddings have shape {list(wanted)}, not {list(given.shape)}")
     rows[text_positions(prompt)] = given
@@ -139,6 +161,8 @@ def splice(model: Model, prompt: Record, text: Record, images: Sequence[Record])
 
 @step("cast")
 def cast(model: Model, spliced: Record) -> dict[str, Any]:
+    if model.pipeline.hidden:
+        return _carrying(spliced["values"], [image.values for image in carried_images(spliced)])
     return {"values": _float32(call(model, "hand_over", spliced["values"]))}
 
 

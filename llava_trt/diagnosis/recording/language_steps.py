@@ -9,7 +9,7 @@ import numpy as np
 
 from llava_trt.diagnosis.asking.cases import Case, spread
 from llava_trt.diagnosis.recording.failures import Failed
-from llava_trt.diagnosis.recording.input_steps import IMAGE, own_prompt, text_positions
+from llava_trt.diagnosis.recording.input_steps import IMAGE, carried_images, extras_of, own_prompt, text_positions
 from llava_trt.diagnosis.recording.replay import fitting_penalty, replayed_scores, rules_for, score_gap
 from llava_trt.diagnosis.recording.sides import stage_of, step
 from llava_trt.diagnosis.recording.stage_calls import call
@@ -36,7 +36,7 @@ def can(model: Model, capability: Capability) -> bool:
 def alone(model: Model, prompt: Record, embeds: Record, sampling: Sampling) -> LanguageRequest:
     """A request that no cache may answer, with raw logits if the side has them."""
     return LanguageRequest(
-        own_prompt(model, prompt),
+        replace(own_prompt(model, prompt), pixels=carried_images(embeds)),
         call(model, "hand_over", embeds["values"]),
         sampling,
         injected=can(model, Capability.INJECT_TEXT_ROWS),
@@ -140,6 +140,8 @@ def decode_path_result(request: LanguageRequest, steps: Sequence[Step]) -> dict[
 @step("prefill_path")
 def prefill_path(model: Model, prompt: Record, embeds: Record, token_ids: Sequence[int]) -> dict[str, Any]:
     """The logits before each token and at some of the prompt's positions, all from one prefill."""
+    if not (model.facts.described or can(model, Capability.PROMPT_LOGITS)):  # It reads a prompt otherwise than a reply.
+        return dict(decode_path(model, prompt, embeds, token_ids))
     request = _one_pass(model, prompt, embeds, token_ids)
     if not can(model, Capability.PROMPT_LOGITS):
         return decode_path_result(request, generate(model, replace(request, logit_positions=())))
@@ -187,7 +189,8 @@ def stretch(model: Model, prompt: Record, embeds: Record, length: int) -> dict[s
     added = filler(model, length - kept)["token_ids"]
     rows = [embeds["values"][:kept], *([model.pipeline.embed(added)] if added else [])]
     spans = [span for span in prompt["spans"] if span[1] <= kept]
-    return {"token_ids": prompt["token_ids"][:kept] + added, "spans": spans, "values": np.concatenate(rows)}
+    fields = {"token_ids": prompt["token_ids"][:kept] + added, "spans": spans, "values": np.concatenate(rows)}
+    return fields | (extras_of(prompt) if kept == len(prompt["token_ids"]) else {})
 
 
 @step("sampler")

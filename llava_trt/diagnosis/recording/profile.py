@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
 from llava_trt.backends.base import BuildSettings
 from llava_trt.checkpoint.description import ModelDescription
+from llava_trt.checkpoint.facts import ModelFacts
 from llava_trt.diagnosis.recording.sides import torch_model
 from llava_trt.engine.model import Model
 from llava_trt.language.request import Capability
 from llava_trt.language.sampling import Sampling
 from llava_trt.numerics.floor import floor_dtypes
 from llava_trt.options import DType, Frozen
-from llava_trt.stages import TappedTower
+from llava_trt.stages import TappedTower, holds_projector
 
 
 class Precision(Frozen):
@@ -38,9 +40,18 @@ class Precision(Frozen):
             yield replace(reference, pipeline=replace(reference.pipeline, embeds_dtype=self.embeds_dtype))
 
 
+class Undescribed(Frozen):
+    """What stands in for the description of a model that only transformers runs."""
+
+    facts: ModelFacts
+    in_one_piece: bool
+    holds_projector: bool
+
+
 class Profile(Frozen):
     settings: BuildSettings
-    description: ModelDescription
+    description: ModelDescription | None
+    undescribed: Undescribed | None = None
     sampling: Sampling
     embeds_dtype: DType
     capabilities: frozenset[Capability]
@@ -57,29 +68,37 @@ class Profile(Frozen):
         settings = self.settings
         return Precision(dtype=settings.dtype, vision_dtype=settings.vision_dtype, embeds_dtype=self.embeds_dtype)
 
+    @cached_property
+    def facts(self) -> ModelFacts:
+        return self.undescribed.facts if self.undescribed else ModelFacts.of(cast(ModelDescription, self.description))
+
+    @property
+    def in_one_piece(self) -> bool:
+        return self.undescribed is not None and self.undescribed.in_one_piece
+
     @property
     def reads_images(self) -> bool:
-        return self.description.vision is not None
+        return self.facts.reads_images
 
     @property
     def placeholder(self) -> str | None:
-        return self.description.vision.placeholder if self.description.vision else None
+        return self.facts.placeholder
 
     @property
     def placeholder_id(self) -> int | None:
-        return self.description.vision.placeholder_id if self.description.vision else None
+        return self.facts.placeholder_id
 
     @property
     def rows_per_tile(self) -> int | None:
-        return self.description.vision.rows_per_tile if self.description.vision else None
+        return self.description.vision.rows_per_tile if self.description and self.description.vision else None
 
     @property
     def tile_size(self) -> int | None:
-        return self.description.vision.tower.image_size if self.description.vision else None
+        return self.description.vision.tower.image_size if self.description and self.description.vision else None
 
     @property
     def max_positions(self) -> int:
-        return self.description.decoder.max_positions
+        return self.max_seq_len if self.undescribed else self.facts.max_positions
 
     @property
     def label(self) -> str:
@@ -94,7 +113,9 @@ class Profile(Frozen):
 def profile(model: Model) -> dict[str, Any]:
     pipeline, limits = model.pipeline, model.pipeline.language.limits
     libraries = {name: version(name) for name in ("transformers", "torch", "pillow")}
+    shape = {"in_one_piece": bool(pipeline.hidden), "holds_projector": holds_projector(pipeline.vision)}
     return {
+        **({} if model.description else {"undescribed": {"facts": model.facts.model_dump(mode="json"), **shape}}),
         "settings": model.settings.model_dump(mode="json"),
         "description": model.description and model.description.model_dump(mode="json"),
         "sampling": pipeline.sampling.model_dump(mode="json"),

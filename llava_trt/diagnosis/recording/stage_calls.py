@@ -13,7 +13,7 @@ from llava_trt.prompt.conversation import Prompt
 from llava_trt.vision.pixels import Pixels
 
 # Each stage's arguments.
-_ARGUMENTS = {
+_ARGUMENTS: dict[str, tuple[str, ...]] = {
     "image": ("file",),
     "preprocess": ("image",),
     "prompt": ("conversation", "layouts"),
@@ -40,6 +40,7 @@ def call(model: Model, stage: str, *arguments: Any) -> Any:
 def check_signatures(model: Model) -> None:
     """Before any long work, so that a stage which can never be called is not blamed for every row."""
     for stage, arguments in _ARGUMENTS.items():
+        arguments += ("layout",) * (stage == "vision" and model.pipeline.vision_takes_layout)
         try:
             inspect.signature(getattr(model.pipeline, stage)).bind(*arguments)
         except TypeError as error:

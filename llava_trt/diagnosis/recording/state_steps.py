@@ -72,7 +72,9 @@ def batched(model: Model, prompts: Sequence[Record], embeds: Sequence[Record], s
 def cached(model: Model, prompt: Record, embeds: Record) -> dict[str, Any]:
     """Errors against a bypassed cache, for a prompt, the same again, a shorter one, and one with another image."""
     request = replace(alone(model, prompt, embeds, _SHORT), injected=False)
-    requests = {"a first request": request, "a repeated request": request, "a shorter prompt": _shortened(request, 2)}
+    requests = {"a first request": request, "a repeated request": request}
+    if model.facts.described:  # Another model's masks may fit only the whole prompt.
+        requests["a shorter prompt"] = _shortened(request, 2)
     if spans := request.prompt.image_spans:
         rows = request.embeds.copy()
         for start, stop in spans:

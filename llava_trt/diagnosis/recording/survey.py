@@ -10,7 +10,7 @@ import numpy as np
 
 from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.recording.failures import Failed
-from llava_trt.diagnosis.recording.input_steps import pixels_of, portable_ids, portable_layout
+from llava_trt.diagnosis.recording.input_steps import pixels_of, portable_ids
 from llava_trt.diagnosis.recording.replay import ends_as_set, replayed_scores
 from llava_trt.diagnosis.recording.sides import stage_of
 from llava_trt.diagnosis.recording.sketch import sketch
@@ -110,11 +110,11 @@ class _Surveyor:
         try:
             with stage_of(self._model):
                 prompt, embeds = self._pipeline.prepare(conversation)
-            images = [self._seen(file, len(conversation.images) > 1) for file in conversation.images]
-            inputs = {
-                "inputs": fingerprint(portable_ids(prompt), [layout for layout, _ in images]),
-                "pixels": [value for _, values in images for value in values],
-            }
+            inputs: dict[str, Any] = {}
+            if not self._pipeline.hidden:
+                images = [self._seen(file, len(conversation.images) > 1) for file in conversation.images]
+                inputs["inputs"] = fingerprint(portable_ids(prompt), [layout for layout, _ in images])
+                inputs["pixels"] = [value for _, values in images for value in values]
             return self.submit(
                 case, LanguageRequest(prompt, embeds, self._sampling, raw_logits=self._has_logits), inputs
             )
@@ -151,9 +151,9 @@ class _Surveyor:
             **inputs,
         )
 
-    def _see(self, file: ImageFile, grouped: bool) -> tuple[tuple[int, ...], list[float]]:
+    def _see(self, file: ImageFile, grouped: bool) -> tuple[tuple[int | str, ...], list[float]]:
         pixels = pixels_of(self._model, call(self._model, "image", file), grouped)
-        return portable_layout(pixels.layout), sketch(pixels.values)
+        return pixels.layout.portable(), sketch(pixels.values)
 
 
 def logit_numbers(

@@ -11,7 +11,7 @@ from typing import Any
 
 from llava_trt import __version__
 from llava_trt.checkpoint.reader import Checkpoint, read_checkpoint
-from llava_trt.checkpoint.source import companions, locate
+from llava_trt.checkpoint.source import CheckpointSource, companions, locate
 from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.recording import input_steps, language_steps
 from llava_trt.diagnosis.recording.profile import Profile, profile
@@ -22,6 +22,7 @@ from llava_trt.engine.load import load
 from llava_trt.engine.manifest import Source, is_engine
 from llava_trt.engine.model import Model, is_custom
 from llava_trt.engine.plan import fingerprint
+from llava_trt.engine.reference import described_checkpoint
 from llava_trt.errors import UserError, validated
 from llava_trt.memory import NotEnoughMemoryError
 from llava_trt.options import CheckpointOptions, LoadOptions
@@ -29,7 +30,7 @@ from llava_trt.progress import progress
 from llava_trt.storage import cache_dir, expanded
 
 # The load options that both sides get.
-SHARED_OPTIONS = {"tiling", "threads", "device", "max_image_mib", "max_image_megapixels"}
+SHARED_OPTIONS = {"tiling", "threads", "device", "max_image_mib", "max_image_megapixels", "trust_remote_code"}
 # A new release of one of these may change pixels or token ids, which must agree exactly.
 _LIBRARIES = ("transformers", "tokenizers", "torch", "pillow")
 
@@ -40,7 +41,7 @@ class Reference:
     side: Side
     profile: Profile
     checkpoint: Callable[[], Checkpoint]
-    """Raises `Unavailable` if it is not on this machine."""
+    """Only for a model with a description. Raises `Unavailable` if it is not on this machine."""
 
     def layouts(self, case: Case) -> list[Record]:
         files = case.conversation().images
@@ -110,7 +111,7 @@ def open_reference(
 
     @cache
     def checkpoint() -> Checkpoint:
-        return _read(source, loaded)
+        return read_checkpoint(_locate(source, loaded))
 
     def start() -> Model:
         if header.transformers != ours.transformers:
@@ -118,7 +119,7 @@ def open_reference(
                 f"The traces in {folder} come from transformers {header.transformers}, so {ours.transformers} may "
                 "not add to them. Record what is missing where they were made, or use another --traces."
             )
-        return loaded or _load(checkpoint(), options)
+        return loaded or _load(_locate(source, loaded), options)
 
     holder = Holder(start() if loaded else start)
     if rival:
@@ -139,8 +140,10 @@ def open_reference(
 def _side_name(loaded: Model | None, options: LoadOptions) -> str:
     """Records are kept under this name, so it holds each option that can change one."""
     name = "reference" if (loaded.options if loaded else options).tiling else "reference without tiling"
-    if loaded and loaded.settings.max_seq_len < loaded.facts.max_positions:
-        name += f" within {loaded.settings.max_seq_len} tokens"
+    if loaded:
+        facts, length = loaded.facts, loaded.settings.max_seq_len
+        if length != (facts.max_positions if facts.described else facts.default_max_seq_len):
+            name += f" within {length} tokens"
     return name
 
 
@@ -161,7 +164,7 @@ def _claim(folder: Path, ours: Header, chosen: bool) -> Header:
     return header or ours
 
 
-def _read(source: Source, loaded: Model | None) -> Checkpoint:
+def _locate(source: Source, loaded: Model | None) -> CheckpointSource:
     fix = "Name a copy with --reference, or bring traces made with --record-only and the same data and flags."
     try:
         found = locate(loaded.folder if loaded else source.name, source.revision, source.options)
@@ -172,16 +175,18 @@ def _read(source: Source, loaded: Model | None) -> Checkpoint:
             f"{source.name} has changed since the engine was built. To compare with it as it is now, "
             "name it with --reference."
         )
-    return read_checkpoint(found)
+    return found
 
 
-def _load(checkpoint: Checkpoint, options: LoadOptions) -> Model:
-    chosen = options.model_dump(include=SHARED_OPTIONS) | checkpoint.source.options.model_dump()
-    chosen |= {"backend": "hf", "dtype": "float32", "max_seq_len": checkpoint.description.decoder.max_positions}
+def _load(source: CheckpointSource, options: LoadOptions) -> Model:
+    chosen = options.model_dump(include=SHARED_OPTIONS) | source.options.model_dump()
+    checkpoint = described_checkpoint(source)
+    length = checkpoint.description.decoder.max_positions if checkpoint else None
+    chosen |= {"backend": "hf", "dtype": "float32", "max_seq_len": length}
     with progress("Loading the reference"):
         for device in dict.fromkeys((options.device, options.device or "cpu")):
             try:
-                return load(checkpoint.source.folder, **chosen | {"device": device})
+                return load(source.folder, **chosen | {"device": device})
             except NotEnoughMemoryError as error:
                 shortage = error
     fix = "Record its traces on a larger machine with --record-only, and give them with --traces."

@@ -112,7 +112,7 @@ class PipelineSubject(Subject):
         self.side.holder.release()
 
     def gaps(self) -> list[str]:
-        injects = Capability.INJECT_TEXT_ROWS in self.profile.capabilities
+        injects = Capability.INJECT_TEXT_ROWS in self.profile.capabilities or self.profile.in_one_piece
         return [] if injects else ["injected text rows, as this engine takes image rows only"]
 
     def _side(self, query: Query) -> Side:

@@ -15,6 +15,7 @@ from llava_trt.diagnosis.recording.traces import Record, Store
 from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.stages import LINKS, upstream
 from llava_trt.diagnosis.subjects import values
+from llava_trt.diagnosis.subjects.overlap import Overlap
 from llava_trt.diagnosis.subjects.protocol import Query, Subject
 from llava_trt.engine.plan import fingerprint
 from llava_trt.errors import UserError
@@ -50,6 +51,7 @@ class Runner:
     subject: Subject
     reference: Reference
     scratch: Store
+    overlap: Overlap = field(default_factory=Overlap)
     variant: frozenset[str] = frozenset()
     lacks: frozenset[str] = frozenset()
     """What the subject shows only for other requests than those in hand."""
@@ -57,11 +59,11 @@ class Runner:
 
     @property
     def shows(self) -> frozenset[str]:
-        return frozenset(self.subject.shows) - self.lacks
+        return frozenset(self.subject.shows) - self.overlap.unshown - self.lacks
 
     @property
     def takes(self) -> frozenset[str]:
-        return frozenset(self.subject.takes)
+        return frozenset(self.subject.takes) - self.overlap.untaken
 
     @property
     def visible(self) -> frozenset[str]:
@@ -77,7 +79,11 @@ class Runner:
             return []
         query = self._query(point, case, given or {}, **details)
         read = partial(values.Values(self.reference, case).at, point, positions=query.positions)
-        return self._ask(point, query, partial(self.subject.show, point), read)
+        records = self._ask(point, query, partial(self.subject.show, point), read)
+        if point == "input_ids" and "pixel_values" in self.overlap.unshown and records[0].ok:
+            # A side that runs in one piece has extras of another kind, so the reference keeps its own.
+            return [Record(values.Values(self.reference, case).prompt(records[0]["token_ids"]))]
+        return records
 
     def reply(self, case: Case, budget: int, given: Values | None = None, **details: Any) -> Record:
         """Alone and uncached."""

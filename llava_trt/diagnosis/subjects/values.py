@@ -10,7 +10,7 @@ import numpy as np
 from llava_trt.client.completion import PromptIds
 from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.recording.failures import Slip
-from llava_trt.diagnosis.recording.input_steps import IMAGE, some_patches
+from llava_trt.diagnosis.recording.input_steps import IMAGE, extras_of, some_patches
 from llava_trt.diagnosis.recording.routes import PER_IMAGE, Flow
 from llava_trt.diagnosis.recording.survey import TOP, top_logprobs
 from llava_trt.diagnosis.reference.checkpoint import Reference
@@ -92,9 +92,12 @@ class Values:
             else token
             for token in shown.token_ids
         ]
-        if shown.hidden_rows and (expected := self._reference.prompt_of(self._case)).ok:
-            token_ids = with_hidden_rows(token_ids, shown.hidden_rows, expected["token_ids"])
-        return {"token_ids": token_ids, "spans": list(map(list, image_spans(token_ids, IMAGE)))}
+        borrowed = {}
+        if (shown.hidden_rows or profile.undescribed) and (expected := self._reference.prompt_of(self._case)).ok:
+            if shown.hidden_rows:
+                token_ids = with_hidden_rows(token_ids, shown.hidden_rows, expected["token_ids"])
+            borrowed = extras_of(expected)  # No other engine says what its positions and masks come from.
+        return {"token_ids": token_ids, "spans": list(map(list, image_spans(token_ids, IMAGE))), **borrowed}
 
     def _token_ids(self, name: str, value: Any) -> list[int]:
         array = np.asarray(value)

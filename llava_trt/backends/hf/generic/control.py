@@ -12,7 +12,7 @@ from PIL import Image
 from llava_trt.backends.hf.anatomy import Anatomy
 from llava_trt.backends.hf.generic.inputs import Preprocessor, Prompter
 from llava_trt.backends.hf.plain import greedy_reply, plain_inputs
-from llava_trt.backends.hf.runtime import running
+from llava_trt.backends.hf.runtime import running, to_numpy
 from llava_trt.dtypes import Array
 from llava_trt.language.request import Capability, LanguageRequest
 from llava_trt.language.sampling import Sampling
@@ -68,6 +68,17 @@ class Control:
         if not self._agrees(np.array([step.raw_logits for step in pipeline.language.submit(request)])):
             raise NotExactError("the logits differ from those of plain `generate`")
         return request
+
+    def hands_over_as_they_are(self, pipeline: Pipeline, request: LanguageRequest) -> bool:
+        """Whether the decoder's `inputs_embeds` are the request's rows. A model may scale them, or take a part."""
+        seen: list[Any] = []
+
+        def keep(_decoder: Any, _arguments: Any, keywords: dict[str, Any]) -> None:
+            seen.append(keywords.get("inputs_embeds"))
+
+        with self._anatomy.decoder.register_forward_pre_hook(keep, with_kwargs=True):
+            list(pipeline.language.submit(replace(request, forced_tokens=request.forced_tokens[:1])))
+        return bool(seen) and seen[0] is not None and np.array_equal(to_numpy(seen[0])[0], request.embeds)
 
     def lacking(self, pipeline: Pipeline, request: LanguageRequest) -> frozenset[Capability]:
         """What the language stage gets wrong when the reply is added to the prompt, and all is read in one pass."""

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from llava_trt.backends.hf import text
-from llava_trt.backends.hf.anatomy import Anatomy
+from llava_trt.backends.hf.anatomy import PROJECTOR_NAMES, Anatomy
 from llava_trt.backends.hf.generic.extras import is_stand_in, placed
 from llava_trt.backends.hf.generic.inputs import outputs_in
 from llava_trt.backends.hf.runtime import running, to_numpy, to_torch, watching
@@ -22,7 +22,6 @@ from llava_trt.dtypes import Array
 from llava_trt.errors import UserError
 from llava_trt.vision.pixels import Pixels, TileLayout
 
-_PROJECTOR_NAMES = ("multi_modal_projector", "connector", "projector", "mm_projector", "aligner")
 # The fields of a tower's output that only show its workings.
 _WORKINGS = ("pooler_output", "last_hidden_state", "hidden_states", "attentions")
 
@@ -37,7 +36,7 @@ class ImagePath:
         self._pixels_key = next(key for key, value in outputs.items() if is_stand_in(value))
         self._wanted = set(inspect.signature(base.get_image_features).parameters) - {self._pixels_key}
         self.takes_layout = bool(self._wanted & outputs.keys())
-        self.projector = next((getattr(base, name) for name in _PROJECTOR_NAMES if hasattr(base, name)), None)
+        self.projector = next((getattr(base, name) for name in PROJECTOR_NAMES if hasattr(base, name)), None)
         output, features = self.run(sample.values, sample.layout)
         self._kind, self._pooled = type(output), output.pooler_output
         self._further = {key: value for key, value in output.items() if key not in _WORKINGS}

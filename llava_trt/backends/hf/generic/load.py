@@ -83,9 +83,7 @@ def wrap_any(name: str, model: Any, processor: Any, options: LoadOptions) -> tup
             f"{name} ({model.config.model_type}) has no processor that places images in a prompt, only a "
             f"{type(processor).__name__}. Save the model's processor with it, or use a chat model."
         )
-    facts = facts_of(model, processor)
-    pipeline = checked_pipeline(name, model, processor, facts, options)
-    return pipeline, facts.model_copy(update={"vocab_size": pipeline.language.limits.vocab_size})
+    return checked_pipeline(name, model, processor, facts_of(model, processor), options)
 
 
 def _refuse_choices(name: str, options: LoadOptions) -> None:

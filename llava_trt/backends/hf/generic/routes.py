@@ -31,9 +31,11 @@ _EVERYTHING = frozenset(Capability)
 # How many times more tiles for each token one image may have than the control's has.
 _TILES_SLACK = 8
 
+Checked = tuple[Pipeline, ModelFacts]
 
-def checked_pipeline(name: str, model: Any, processor: Any, facts: ModelFacts, options: LoadOptions) -> Pipeline:
-    """The finest pipeline that gives the logits of plain `generate`."""
+
+def checked_pipeline(name: str, model: Any, processor: Any, facts: ModelFacts, options: LoadOptions) -> Checked:
+    """The finest pipeline that gives the logits of plain `generate`, and the facts with what running it showed."""
     length = max_seq_len(facts, options)
     try:
         routes = _Routes(model, processor, facts, length, options)
@@ -41,27 +43,28 @@ def checked_pipeline(name: str, model: Any, processor: Any, facts: ModelFacts, o
             return routes.staged()
         except Exception as error:  # An unknown model may raise anything.
             reason = _reason(error)
-        pipeline = routes.whole()
+        whole = routes.whole()
     except Exception as error:
         raise UserError(
             f"{name} ({model.config.model_type}) cannot be run as transformers runs it: {_reason(error)}. "
             "Use another model."
         ) from error
     logger.warning("%s runs in one piece, so its stages cannot be read or replaced: %s.", name, reason)
-    return pipeline
+    return whole
 
 
 class _Routes:
     def __init__(self, model: Any, processor: Any, facts: ModelFacts, length: int, options: LoadOptions) -> None:
         self.anatomy = Anatomy(model)
         self.processor = processor
+        self.facts = facts
         self.placeholder_id = facts.placeholder_id
         self.options = options
         self.max_seq_len = length
         self.control = Control(self.anatomy, processor, options.threads)
         self.limits = partial(LanguageLimits, facts.max_positions, 1, vocab_size=self.control.plain.logits.shape[1])
 
-    def staged(self) -> Pipeline:
+    def staged(self) -> Checked:
         anatomy, processor, placeholder_id = self.anatomy, self.processor, self.placeholder_id
         if placeholder_id is None or not takes_encoded_images(anatomy.model):
             raise NotExactError("its decoder does not take an image as rows among the text")
@@ -87,7 +90,7 @@ class _Routes:
         }
         return self._checked(feed, prompter, path.width, stages)
 
-    def whole(self) -> Pipeline:
+    def whole(self) -> Checked:
         processor = self.processor
         keeper = inputs.ImageKeeper(processor, processor.image_processor, self.options.max_image_pixels)
         prompter = inputs.WholePrompter(processor, self.placeholder_id)
@@ -101,7 +104,7 @@ class _Routes:
         }
         return self._checked(feed, prompter, 0, stages)
 
-    def _checked(self, feed: IdsFeed, prompter: inputs.Prompter, width: int, stages: dict[str, Any]) -> Pipeline:
+    def _checked(self, feed: IdsFeed, prompter: inputs.Prompter, width: int, stages: dict[str, Any]) -> Checked:
         """The control runs with none of the user's limits, which may leave no room for it."""
         options, limits = self.options, self.limits(hidden_size=width)
         shared = shared_stages(self.anatomy.model, prompter, options)
@@ -112,7 +115,9 @@ class _Routes:
         lacking = self.control.lacking(trial, request)
         feed = replace(feed, capabilities=feed.capabilities - lacking, extends=Capability.PROMPT_LOGITS not in lacking)
         language = TransformersLanguage(feed, replace(limits, max_seq_len=self.max_seq_len), options.threads)
-        return replace(pipeline, language=language)
+        plain_rows = not pipeline.hidden and self.control.hands_over_as_they_are(trial, request)
+        learnt = {"vocab_size": limits.vocab_size, "rows_are_embeds": plain_rows}
+        return replace(pipeline, language=language), self.facts.model_copy(update=learnt)
 
 
 def _hidden(*_: object) -> NoReturn:
