@@ -18,6 +18,7 @@ from llava_trt.errors import UserError
 from llava_trt.options import LoadOptions
 
 STATUSES = {"match": Status.DONE, "noise": Status.DONE, "drift": Status.FAILED, "inconclusive": Status.INCONCLUSIVE}
+GATE_STATUSES = {True: Status.DONE, False: Status.FAILED, None: Status.INCONCLUSIVE}
 WIDEST = 110
 
 
@@ -44,7 +45,7 @@ def run(
     model
         A hub id, an OpenAI-style URL, a GGUF file, or the folder of a checkpoint, an engine or dumped tensors.
     data
-        A question file, or a benchmark's name such as MMBench_DEV_EN.
+        A file of questions, open prompts or logged requests, or a benchmark's name such as MMBench_DEV_EN.
     prompt
         One question, in place of --data.
     image
@@ -75,13 +76,14 @@ def run(
         say(f"Recorded {result['reference']} on {rows}. Use the traces with --traces {result['traces']}.")
     else:
         show_diagnosis(result, output)
-    return Status.DONE if settings.record_only else STATUSES[result["verdict"]]
+    if settings.record_only:
+        return Status.DONE
+    return GATE_STATUSES[result["gate"]["passed"]] if result["gate"] else STATUSES[result["verdict"]]
 
 
 def show_diagnosis(result: dict[str, Any], output: Path) -> None:
     headline, *rest = result["summary"]
     lines = [f"{result['verdict'].upper()}: {headline}", *rest]
-    lines += [f"Try next, for {cause['stage']}: {cause['fix']}" for cause in result["causes"]]
     lines.append(f"Not checked: {'; '.join(result['not_checked'])}.")
     width = min(shutil.get_terminal_size().columns, WIDEST)
     for line in lines:

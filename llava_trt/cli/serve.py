@@ -7,10 +7,10 @@ from cyclopts import Group, Parameter, validators
 
 from llava_trt.cli.flags import LoadFlags
 from llava_trt.cli.output import Status, note
+from llava_trt.client.addresses import HostRules
 from llava_trt.cluster.options import ReplicaOptions
 from llava_trt.errors import UserError
 from llava_trt.options import LoadOptions
-from llava_trt.server.addresses import HostRules
 from llava_trt.server.options import ServeOptions
 
 KEY_VARIABLE = "LLAVA_TRT_API_KEY"

@@ -82,6 +82,33 @@ class Said(Saved):
     probabilities: dict[str, float] = Field(default_factory=dict)
 
 
+class Fork(Saved):
+    """The token that one side chose where two replies part."""
+
+    token: str | None
+    """None if a server does not say."""
+    reference: float | None
+    """The reference's probability for it. None if it is not among that side's likeliest."""
+    engine: float | None
+
+
+class Parting(Saved):
+    step: int
+    """How many tokens the replies share."""
+    same_text: int
+    """How many characters those make."""
+    reference: Fork
+    engine: Fork
+
+
+class Divergence(Saved):
+    """The KL from the reference's odds to the engine's, from end to end."""
+
+    mean: float
+    rows: int
+    tokens: int
+
+
 class Flip(Saved):
     index: Index
     question: str
@@ -95,6 +122,7 @@ class Flip(Saved):
     """The engine's own lead there, or the least that it can be. None if the engine shows no odds."""
     unlisted: bool = False
     """The engine's token is not among the reference's likeliest, so the margin is only the least that it can be."""
+    parting: Parting | None = None
 
 
 class Swap(Saved):
@@ -114,8 +142,16 @@ class Measurements(Saved):
     environment: dict[str, dict[str, str]] = Field(default_factory=dict)
     floor: str = ""
     rows: int = 0
+    questions: int = 0
+    """In a benchmark. Each has a row for each order of its options."""
     answered: bool = True
     """False for a subject that shows no replies, so that no answer could be compared."""
+    uncompared: int = 0
+    """Rows beside `rows`, which the reference failed on or the engine shows no answer to."""
+    allow_flips: float | None = None
+    allow_kl: float | None = None
+    divergence: Divergence | None = None
+    """Measured only for `allow_kl`."""
     logit_noise: float = 0.0
     flips: list[Flip] = Field(default_factory=list)
     floor_flips: tuple[int, int] | None = None

@@ -70,6 +70,10 @@ class Opener:
             reference=reference.source.name,
             environment={"engine": dict(subject.environment), "reference": reference.profile.environment},
             floor=precision.name,
+            questions=len(self._task.questions),
+            notes=self._task.requests.notes,
+            allow_flips=self._arguments.settings.allow_flips,
+            allow_kl=self._arguments.settings.allow_kl,
         )
         if not (subject.dtype or self._arguments.loading.dtype):
             found.skip("drift smaller than bfloat16's rounding (give the engine's --dtype)")

@@ -40,6 +40,10 @@ class Link:
 
 @dataclass(frozen=True)
 class StageFacts:
+    name: str
+    """For a reader who does not know the stages."""
+    fault: str
+    """What is wrong, if the stage is at fault."""
     links: tuple[Link, ...]
     agrees: str
     """What was found to agree, if the stage does."""
@@ -52,85 +56,111 @@ class StageFacts:
 _LANGUAGE_SWAP = "With transformers' language model in its place"
 TABLE: dict[Stage, StageFacts] = {
     "image": StageFacts(
+        "image decoding",
+        "The engine does not decode image files to the pixels that transformers gets.",
         (Link(("images",), "rgb", "decoded images", "exact"),),
         "",
         "With transformers' decoded images",
         "Decode as a viewer does: apply the EXIF rotation, lay transparency on white, and convert to RGB.",
     ),
     "preprocess": StageFacts(
+        "image preprocessing",
+        "The engine does not resize, crop or normalise images as transformers does.",
         (Link(("rgb",), "pixel_values", "pixel tensors", "exact"),),
         "pixels",
         "With transformers' pixels",
         "Compare the resize filter, padding, crop, tiling and normalisation with preprocessor_config.json.",
     ),
     "prompt": StageFacts(
+        "the prompt's tokens",
+        "The engine does not turn the messages into the tokens that transformers gets.",
         (Link(("messages", "pixel_values"), "input_ids", "token sequences", "exact"),),
         "tokens",
         "With transformers' tokens",
         "Render the checkpoint's own chat template, and add special tokens once.",
     ),
     "vision": StageFacts(
-        (Link(("pixel_values",), "tower_output", "tower features", "tensor"),),
-        "tower features",
-        "With transformers' tower in its place",
-        "Check the tower's weights, which of its layers gives the features, and whether the class token is dropped.",
+        "the vision encoder",
+        "The engine's vision encoder does not give transformers' image features.",
+        (Link(("pixel_values",), "tower_output", "image features", "tensor"),),
+        "image features",
+        "With transformers' vision encoder in its place",
+        "Check the encoder's weights, which of its layers gives the features, and whether the class token is dropped.",
     ),
     "projector": StageFacts(
-        (Link(("tower_output",), "image_embeds", "projected rows", "tensor"),),
-        "projected rows",
+        "the projector",
+        "The engine does not project image features to embeddings as transformers does.",
+        (Link(("tower_output",), "image_embeds", "image embeddings", "tensor"),),
+        "image embeddings",
         "With transformers' projector in its place",
         "Check the projector's weights and activation, and the order in which patches are joined.",
     ),
     "splice": StageFacts(
+        "the joining of embeddings",
+        "The engine does not join or cast the prompt's embeddings as transformers does.",
         (
-            Link(("input_ids", "text_embeds", "image_embeds"), "spliced", "spliced embeddings", "tensor"),
+            Link(("input_ids", "text_embeds", "image_embeds"), "spliced", "joined embeddings", "tensor"),
             Link(("spliced",), "inputs_embeds", "prompt embeddings", "tensor"),
         ),
-        "the splice",
-        "With transformers' splice in its place",
-        "Check that image rows replace exactly the placeholders, and that the embeddings' dtype can hold them.",
+        "prompt embeddings",
+        "With the embeddings joined as transformers joins them",
+        "Check that the image's embeddings replace exactly the placeholders, and that their dtype can hold them.",
     ),
     "language": StageFacts(
+        "the language model",
+        "The engine's language model does not give transformers' odds for the next token.",
         (
             Link(("input_ids",), "text_embeds", "token embeddings", "tensor"),
             Link(("inputs_embeds",), "logits", "logits", "logits"),
         ),
-        "raw logits",
+        "the odds for each token",
         _LANGUAGE_SWAP,
         "Compare the language model's config and weights with the checkpoint's, and look at its first layer to drift.",
     ),
     # The next three are ways through the link from embeddings to logits.
     "prefill": StageFacts(
+        "the pass over the prompt",
+        "The engine's pass over the prompt does not give transformers' odds.",
         (),
         "",
         _LANGUAGE_SWAP,
         "Look at the context phase: its attention kernel, its chunks, and which row gives the last logits.",
     ),
     "decode": StageFacts(
+        "the steps after the first token",
+        "After the first token, the engine does not give transformers' odds.",
         (),
         "",
         _LANGUAGE_SWAP,
         "Look at the KV cache: its dtype, the position of each new token, and the generation kernel.",
     ),
     "batching": StageFacts(
+        "batches and caches",
+        "In a batch or from its caches, the engine does not answer as it does alone.",
         (),
         "batches and caches",
-        "With each row run alone",
+        "With each prompt run alone",
         "Run one request at a time with the prefix and image caches off, then add each back.",
     ),
     "sampling": StageFacts(
+        "the choice of tokens",
+        "The engine does not choose tokens or end replies by transformers' rules.",
         (Link(("logits",), "output_ids", "chosen tokens", "replay"),),
-        "the sampler",
+        "the choice of tokens",
         "With tokens chosen as transformers chooses them",
         "Pass every generation setting to the runtime, which may have defaults of its own.",
     ),
     "detokenize": StageFacts(
+        "the decoding of tokens to text",
+        "The engine does not turn tokens into the text that transformers gets.",
         (Link(("output_ids",), "text", "texts", "replay"),),
         "text",
         "With transformers' detokeniser in its place",
         "Decode the reply as a whole, and hold back a character until its last token has come.",
     ),
     "scoring": StageFacts(
+        "the scorer",
+        "Your scorer does not read the letters that the standard one reads.",
         (Link(("text",), "letter", "letters", "replay"),),
         "",
         "With the standard scorer in its place",

@@ -29,6 +29,11 @@ def share(fraction: float) -> str:
     return "under 0.01%" if 0 < fraction < 1e-4 else f"{fraction:.0%}" if fraction >= 0.1 else f"{100 * fraction:.2g}%"
 
 
+def percent(probability: float) -> str:
+    """It is never rounded to none or to all."""
+    return "under 0.1%" if probability < 1e-3 else "over 99.9%" if probability > 0.999 else f"{probability:.1%}"
+
+
 def count(total: int, noun: str, plural: str | None = None) -> str:
     return f"{total:,} {noun if total == 1 else plural or noun + 's'}"
 
@@ -41,7 +46,7 @@ def listed(words: Iterable[object], most: int = 12, joiner: str = "and") -> str:
 
 
 def place(index: Index) -> str:
-    return {"prompt": "the prompt", "probe": "a question of our own"}.get(str(index), f"row {index}")
+    return {"prompt": "the prompt", "probe": "a question of our own"}.get(str(index), f"prompt {index}")
 
 
 def quoted(value: object, most: int = 60) -> str:
@@ -52,6 +57,11 @@ def quoted(value: object, most: int = 60) -> str:
 def encodable(text: str) -> str:
     """JSON cannot hold a lone surrogate, as in a file's name or a careless detokeniser's text."""
     return re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
+def printable(text: str) -> str:
+    """Control characters are not valid in a page, and direction marks would reorder its text."""
+    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", "\ufffd", text)
 
 
 def sentence(text: str) -> str:

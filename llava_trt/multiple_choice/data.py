@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from llava_trt.errors import UserError
 from llava_trt.multiple_choice import catalogue
@@ -24,6 +25,12 @@ logger = logging.getLogger(__name__)
 Images = tuple[StoredImage, ...]
 
 
+class Table(NamedTuple):
+    records: Iterable[Record]
+    folder: Path
+    """Where its images' paths start."""
+
+
 @dataclass(frozen=True)
 class QuestionFile:
     questions: list[Question]
@@ -39,14 +46,15 @@ def load_questions(
     images: bool = True,
     options: LoadOptions | None = None,
     file: FileOptions | None = None,
+    table: Table | None = None,
 ) -> list[Question]:
     """The first `limit` whole questions, checked. Images stay on disk until `StoredImage.load`.
 
-    `options` gives the limits on an image's size.
+    `options` gives the limits on an image's size. `table` is the data, if it is open already.
     """
     if limit is not None and limit < 1:
         raise UserError(f"--limit is {limit}. Give a number of questions, 1 or more.")
-    questions = read_question_file(data, images, file or FileOptions()).questions
+    questions = read_question_file(data, images, file or FileOptions(), table).questions
     questions = (with_rotations(questions) if rotate else questions)[:limit]
     options = options or LoadOptions()
     pictures = (image for row in all_rows(questions) for image in row.images)
@@ -54,8 +62,10 @@ def load_questions(
     return questions
 
 
-def read_question_file(data: str | os.PathLike[str], images: bool, file: FileOptions) -> QuestionFile:
-    source, folder = _open(os.fspath(data), file.encoding)
+def read_question_file(
+    data: str | os.PathLike[str], images: bool, file: FileOptions, table: Table | None = None
+) -> QuestionFile:
+    source, folder = table or open_table(os.fspath(data), file.encoding)
     store = ImageStore(folder) if images else None
     records, cells, unused = _set_images_aside(map(as_question, source), store)
     kept = [at for at, record in enumerate(records) if not is_open(record)]
@@ -78,17 +88,17 @@ def without_images(record: Record) -> Record:
     return replace(record, cells={**record.cells, **dict.fromkeys(image_columns(record))})
 
 
-def _open(data: str, encoding: str | None) -> tuple[Iterable[Record], Path]:
+def open_table(data: str, encoding: str | None) -> Table:
     if not os.path.exists(data) and data.startswith(catalogue.HUB_PREFIX):  # noqa: PTH110  (Path raises on a long name)
         if encoding:
             raise UserError("--encoding cannot apply to a data set on the hub. Leave it out.")
-        return catalogue.hub_records(data.removeprefix(catalogue.HUB_PREFIX)), Path()
+        return Table(catalogue.hub_records(data.removeprefix(catalogue.HUB_PREFIX)), Path())
     path = expanded(data)
     if not os.path.isfile(path) and (benchmark := catalogue.find(data)):  # noqa: PTH113
         path = catalogue.download(benchmark)
     elif not os.path.exists(path):  # noqa: PTH110
         raise catalogue.unknown(data)
-    return read_records(path, encoding), path.parent
+    return Table(read_records(path, encoding), path.parent)
 
 
 def _set_images_aside(

@@ -75,7 +75,7 @@ class ImageStore:
                         f"{place}: there is no file {excerpt(value)} under {self._folder.resolve()}. Correct the cell."
                     )
                 return as_index(value)
-            found.append([self._store(cell, place) for cell in ([value] if cells is None else cells)])
+            found.append([self.store(cell, place) for cell in ([value] if cells is None else cells)])
         # Beside `image_1` and `image_2`, some files repeat them as `image`.
         if [place[0] for place in map(_place_of, columns[:2]) if place] in ([-1, 0], [-1, 1]):
             numbered = [image for images in found[1:] for image in images]
@@ -94,7 +94,7 @@ class ImageStore:
         # Path.is_file raises on a name that is too long.
         return next(filter(os.path.isfile, (self._folder / spelling for spelling in spellings)), None)
 
-    def _store(self, cell: Any, place: str) -> StoredImage:
+    def store(self, cell: Any, place: str) -> StoredImage:
         if isinstance(cell, Mapping):
             cell = cell.get("bytes") or cell.get("path")
         if isinstance(cell, str) and (path := self._file(cell)):

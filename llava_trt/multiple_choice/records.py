@@ -27,6 +27,10 @@ ALIASES = {
     "prediction": ("prediction", "pred", "filtered_resps", "response", "reply", "output", "text"),
     "l2_category": ("l2_category",),
 }
+# Under which logs and batch files keep a chat request, or its messages.
+_BODIES = ("request_body", "requestbody", "proxy_server_request")
+REQUEST_KEYS = ("body", "request", *_BODIES, "kwargs", "payload", "input", "messages")
+_REQUEST_COLUMNS = {"prompt", "messages", "conversations", "custom_id", *_BODIES}
 _OPTION_COLUMN = re.compile(r"(?:option|choice)(?!s)_?([a-z]|[01]?\d)", re.ASCII)
 _COMBINING = re.compile("[\u0300-\u036f\u1160-\u11ff\u3099\u309a]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -52,8 +56,24 @@ def _spelling(name: str) -> str | int:
 def is_header(cells: Iterable[Any]) -> bool:
     keys = set(column_keys(cell for cell in cells if isinstance(cell, str) and len(cell) < 100))
     known = {name for name, aliases in ALIASES.items() if keys.intersection(aliases)}
-    known |= {"question"} if "prompt" in keys else set()
+    held = keys.intersection(REQUEST_KEYS)
+    if keys & _REQUEST_COLUMNS or (held and (known or held == keys or "status" in keys)):
+        return True
     return bool(known & {"question", "prediction"}) and (len(known) > 1 or "a" in keys)
+
+
+def is_messages(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())
+
+
+def holds_request(value: Mapping[str, Any]) -> bool:
+    """Such an object is one row, though it can look like a table."""
+    inner = [part for key, part in zip(column_keys(value), value.values(), strict=True) if key in REQUEST_KEYS]
+    return any(map(is_messages, value.values())) or any(
+        isinstance(part, str) or (isinstance(part, Mapping) and not part.keys().isdisjoint({"model", *REQUEST_KEYS}))
+        for part in inner
+    )
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from llava_trt.errors import UserError, first_line
 from llava_trt.multiple_choice.encoding import detect_encoding
-from llava_trt.multiple_choice.records import ALIASES, Record, column_keys, is_header
+from llava_trt.multiple_choice.records import ALIASES, Record, column_keys, holds_request, is_header
 
 logger = logging.getLogger(__name__)
 
@@ -183,6 +183,8 @@ def _rows_inside(value: Any) -> list[Any] | None:
     """The rows of a JSON value that is a whole table, in any of pandas's layouts or under one key."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else None
+    if holds_request(value):
+        return None
     parts = list(value.values())
     if parts and all(isinstance(part, dict) for part in parts):
         if not is_header(value):

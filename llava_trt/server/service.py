@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 from starlette.responses import Response
 
+from llava_trt.client.addresses import HostRules
+from llava_trt.client.remote_images import fetch_image
 from llava_trt.engine.model import Model
 from llava_trt.language.request import Capability
 from llava_trt.language.stream import Step
 from llava_trt.options import MIB
-from llava_trt.server.addresses import HostRules
 from llava_trt.server.answers import ChatAnswer, CompletionAnswer
 from llava_trt.server.errors import ApiError
 from llava_trt.server.generation import Generation
@@ -22,7 +23,6 @@ from llava_trt.server.limits import check_sizes
 from llava_trt.server.metrics import Metrics
 from llava_trt.server.options import ServeOptions
 from llava_trt.server.prompts import PromptBuilder, image_name
-from llava_trt.server.remote_images import fetch_image
 from llava_trt.server.schema import ChatRequest, CompletionRequest, ImageUrl
 from llava_trt.server.slots import Slots, Ticket
 from llava_trt.server.vocabulary import Logprob, Vocabulary

@@ -15,7 +15,9 @@ def test_the_demo_answers_and_compares_and_can_run_again(cli, checkpoints, tmp_p
     assert [row[:2] for row in rows] == [("transformers", "engine"), ("engine", "transformers"), ("engine", "engine")]
     assert all(1e-10 < float(row[2]) < 1e-4 for row in rows), "the float16 hand-over shows, and nothing larger"
     assert re.search(r"CircularEval on questions.tsv: \d of 7 questions", first.out)
-    assert re.search(r"DRIFT: .*\n.*\nlanguage: ", first.out)
+    assert re.search(
+        r"DRIFT: .*\nWhat is wrong: The engine's language model .*\nWhat it costs: .*\nWhat to do: ", first.out
+    )
     assert "Cause: language" in (tmp_path / "int4" / "report.html").read_text()
     assert cli(*arguments).out == first.out
 

@@ -71,7 +71,7 @@ def test_one_prompt_on_a_healthy_engine_matches(cli, bench, tmp_path):
     )
 
     assert outcome.status == 0
-    assert outcome.out.startswith("MATCH: The answers are the same.")
+    assert outcome.out.startswith("MATCH: The answer is the same as transformers'.\nNo fault was found")
     assert "batches above 8" in outcome.out
     assert "lengths above" not in outcome.out
 

@@ -33,7 +33,7 @@ def test_a_row_on_which_the_reference_crashes_rules_out_a_pass(bench, questions,
         found = llava_trt.diagnose(bench.engine(), questions, **options)
 
     assert (found["verdict"], found["rows"]) == ("inconclusive", 1)
-    assert "out of memory" in found["summary"][-1]
+    assert "out of memory" in found["summary"][1]
 
 
 def test_a_slight_drift_gets_no_credit_for_what_a_hidden_penalty_costs(bench):

@@ -42,7 +42,10 @@ def test_a_cause_hides_no_flip_and_the_costliest_comes_first():
 
     result = summary.result(found, judge(found))
 
-    assert result["summary"][0] == "4 of 9 answers differ: 2 traced to a cause, 1 near-tie and 1 unexplained."
+    assert (
+        result["summary"][0]
+        == "4 of 9 answers differ from transformers': 2 traced to a fault, 1 close call and 1 unexplained."
+    )
     assert ([cause["stage"] for cause in result["causes"]], result["unexplained"]) == (["language", "preprocess"], 1)
 
 

@@ -21,7 +21,7 @@ def test_the_report_shows_the_verdict_the_stages_and_each_flip(page, diagnosed):
     assert page.text_content("#verdict") == "drift"
     assert page.locator("#pipeline li b").all_text_contents() == list(STAGES)
     assert page.locator("#pipeline .drifts b").all_text_contents() == ["vision", "language", "prefill", "decode"]
-    assert page.locator(".cause h2").all_text_contents() == ["Cause: vision", "Cause: language"]
+    assert page.locator(".cause h2").all_text_contents() == ["Fault: vision", "Fault: language"]
     assert page.locator("#injection td b").count() == 4
     titles = ["KL by position", "Error by layer: tower", "Error by layer: decoder"]
     assert page.locator("figure h2").all_text_contents() == titles

@@ -11,9 +11,9 @@ from urllib.parse import quote, unquote
 
 import pytest
 
+from llava_trt.client.addresses import HostRules, is_public
+from llava_trt.client.remote_images import fetch_image
 from llava_trt.errors import UserError
-from llava_trt.server.addresses import HostRules, is_public
-from llava_trt.server.remote_images import fetch_image
 from tests.server.support import error_of, image, serving, text_of
 from tests.support import tiny
 

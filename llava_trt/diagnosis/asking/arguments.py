@@ -104,6 +104,8 @@ def _refuse_conflicts(arguments: Arguments, output: Location | None) -> None:
         raise UserError("The model and the reference differ in `tiling`. Load both the same way.")
     if settings.record_only and (settings.traces is None or output is not None):
         raise UserError("--record-only writes traces and no report. Give --traces DIR, and leave out -o.")
+    if settings.record_only and (settings.allow_flips is not None or settings.allow_kl is not None):
+        raise UserError("--record-only runs no engine, so a budget cannot apply. Leave it out.")
     folders = [os.path.realpath(expanded(folder)) for folder in (settings.traces, output) if folder is not None]
     if len(set(folders)) < len(folders):
         raise UserError("--traces and -o name the same folder. Give the traces their own.")

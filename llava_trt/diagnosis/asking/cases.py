@@ -1,4 +1,4 @@
-"""What both sides are asked: a benchmark's rows, or one prompt."""
+"""What both sides are asked: a benchmark's rows, a file's requests, or one prompt."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +29,8 @@ class Case:
     """Its own limit, where the request came with one."""
     adapt: Callable[[Conversation], Conversation] | None = None
     """Gives the nearest request that the subject takes."""
+    load: Callable[[], Conversation] | None = None
+    """In place of `prompt`, for a request whose images stay on disk."""
 
     @property
     def index(self) -> Index:
@@ -36,7 +38,7 @@ class Case:
 
     def conversation(self) -> Conversation:
         """This reads the images."""
-        conversation = self.prompt or to_conversation(self.row, self.style)
+        conversation = self.load() if self.load else self.prompt or to_conversation(self.row, self.style)
         return self.adapt(conversation) if self.adapt else conversation
 
     @cached_property

@@ -1,15 +1,17 @@
 """What a user can choose for a diagnosis. The docstrings are the flags' help."""
 
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from llava_trt.multiple_choice.settings import EvalOptions
+from llava_trt.multiple_choice.settings import RunOptions
 
 REPORT_FILE, RESULT_FILE, MEASUREMENTS_FILE = "report.html", "diagnosis.json", "measurements.json"
+JUNIT_FILE, SUMMARY_FILE = "junit.xml", "summary.md"
 
 
-class DiagnoseOptions(EvalOptions):
+class DiagnoseOptions(RunOptions):
     sweep: bool = False
     """Also try lengths up to the engine's limit, each batch size, and long cached prefixes."""
     controls: PositiveInt | None = None
@@ -20,3 +22,11 @@ class DiagnoseOptions(EvalOptions):
     """The folder for the reference's traces. Default: one in the cache."""
     record_only: bool = False
     """Only record the reference's traces in --traces, for a diagnosis on another machine."""
+    allow_flips: Annotated[float, Field(ge=0, le=100)] | None = None
+    """A budget: exit with 0 if at most this percentage of answers differ, whatever the verdict."""
+    allow_kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    """A budget: exit with 0 if the mean KL from transformers' odds to the engine's is at most this."""
+    allow_image_host: tuple[str, ...] = ()
+    """Fetch the requests' image URLs from this host: a name, *.example.com, * for any public host, or a network."""
+    image_timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 10
+    """Seconds allowed for fetching one image. Default: 10."""

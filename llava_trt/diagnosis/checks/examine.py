@@ -8,6 +8,7 @@ from llava_trt.diagnosis.checks import (
     controls,
     declared,
     decoding,
+    divergence,
     flips,
     injection,
     inputs,
@@ -141,6 +142,8 @@ def examine(
     for label, checks in _checks().items():
         with progress(label):
             run_checks(study, checks)
+    if options.allow_kl is not None:
+        found.divergence = divergence.mean_kl(study)
     list_gaps(study)
     for gap in subject.subject.gaps():
         found.skip(gap)

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 
 from llava_trt.diagnosis.asking.cases import Case, Scorer
+from llava_trt.diagnosis.checks.partings import find_parting
 from llava_trt.diagnosis.measurements import Flip, Measurements, Said
 from llava_trt.diagnosis.recording.distances import answer_gap, lead_at, margins
 from llava_trt.diagnosis.recording.sides import Unavailable
@@ -46,7 +47,8 @@ def record_flips(
         sides = {"reference": _said(case, expected[case], None), "engine": _said(case, answer, scorer)}
         about = {"index": row.index, "question": row.question, "options": row.options, "answer": row.answer}
         close = margins(expected[case], answer, reference.text_of)._asdict()
-        found.flips.append(Flip.model_validate({**about, **sides, **close}))
+        where = find_parting(reference, expected[case], answer)
+        found.flips.append(Flip.model_validate({**about, **sides, **close, "parting": where}))
     found.answered, found.logit_noise = bool(answers), floors.logit_noise.value
     found.rows = len(compared) or len(baseline.cases)
     found.degenerate = [
@@ -59,6 +61,7 @@ def record_flips(
         found.skip(f"{count(len(crashed), 'row')} that the reference failed on, {example}", essential=True)
     if silent := [case for case in baseline.cases if case not in answers]:
         found.skip(f"the answers to {count(len(silent), 'row')}, which the engine does not show", essential=True)
+    found.uncompared = len(crashed) + len(silent)
     if flipped and {floors.precision.dtype, floors.precision.vision_dtype} != {"float32"}:
         _count_floor_flips(baseline, floors, found)
     return flipped

@@ -182,13 +182,19 @@ def margins(reference: Answer, other: Answer, text_of: Callable[[Sequence[int]],
         return Margins()
     at = parting(reference, other)
     rivals, own = reference.rivals[at], reference.token_ids[at]
-    token = other.token_ids[at] if other.token_ids else _spelt_by(reference, at, other.text, text_of)
+    token = other_token(reference, other, at, text_of)
     if token == own:
         return Margins()
     lead = lead_at(other, at) if at < len(other.top) else None
     if at < len(other.rivals):
         lead = other.rivals[at].get(own, max(other.rivals[at].values()))
     return Margins(rivals[token], lead) if token in rivals else Margins(max(rivals.values()), lead, unlisted=True)
+
+
+def other_token(
+    reference: Answer, other: Answer, at: int, text_of: Callable[[Sequence[int]], str | None]
+) -> int | None:
+    return other.token_ids[at] if other.token_ids else _spelt_by(reference, at, other.text, text_of)
 
 
 def _spelt_by(reference: Answer, at: int, text: str, text_of: Callable[[Sequence[int]], str | None]) -> int | None:

@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
 from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.recording.failures import Failed
@@ -46,6 +47,8 @@ class Answer(Frozen):
     """For each token, the highest raw log-probabilities, in descending order."""
     rivals: tuple[dict[int, float], ...] = ()
     """For each token, how far each of the likeliest lies behind the best, after penalties and masks."""
+    spelt: tuple[tuple[str, dict[str, float]], ...] = Field((), exclude=True)
+    """A server's, for each token: its text, and the likeliest tokens' log-probabilities by their text."""
     shortfall: float = 0.0
     """The furthest that an emitted token lay behind the one that the side's own settings choose."""
     ends_as_set: bool = True

@@ -9,8 +9,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from llava_trt.diagnosis.asking.settings import MEASUREMENTS_FILE, REPORT_FILE, RESULT_FILE
+from llava_trt.diagnosis.asking.settings import JUNIT_FILE, MEASUREMENTS_FILE, REPORT_FILE, RESULT_FILE, SUMMARY_FILE
+from llava_trt.diagnosis.gate import gate
 from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.report.junit import junit
+from llava_trt.diagnosis.report.markdown import markdown
 from llava_trt.errors import UserError
 from llava_trt.storage import write_text
 
@@ -20,7 +23,8 @@ def claim_folder(folder: Path) -> Iterator[None]:
     """Find out now, and not after the run, that the report cannot be written. Keep other diagnoses out meanwhile."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give -o a folder.")
-    taken = [path for name in (MEASUREMENTS_FILE, RESULT_FILE, REPORT_FILE) if (path := folder / name).exists()]
+    names = (MEASUREMENTS_FILE, RESULT_FILE, REPORT_FILE, JUNIT_FILE, SUMMARY_FILE)
+    taken = [path for name in names if (path := folder / name).exists()]
     if taken and not _holds_a_diagnosis(folder):
         raise UserError(f"{taken[0]} is not from a diagnosis, and would be lost. Give -o another folder.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -46,3 +50,5 @@ def write_report(folder: Path, found: Measurements, fields: dict[str, Any], page
     write_text(folder / MEASUREMENTS_FILE, found.model_dump_json(indent=1) + "\n")
     write_text(folder / RESULT_FILE, json.dumps(fields, indent=1) + "\n")
     write_text(folder / REPORT_FILE, page)
+    write_text(folder / JUNIT_FILE, junit(fields, gate(found)))
+    write_text(folder / SUMMARY_FILE, markdown(fields))

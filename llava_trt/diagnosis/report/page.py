@@ -10,8 +10,10 @@ import jinja2
 from llava_trt import __version__
 from llava_trt.diagnosis import wording
 from llava_trt.diagnosis.asking.cases import Case
+from llava_trt.diagnosis.gate import gate
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.report import charts, summary
+from llava_trt.diagnosis.stages import TABLE
 from llava_trt.diagnosis.verdict import Judged
 from llava_trt.numerics.floor import FAULT_MULTIPLE, NOISE_MULTIPLE
 from llava_trt.options import LoadOptions
@@ -20,18 +22,6 @@ from llava_trt.vision.pixels import ImageFile
 
 SHOWN_FLIPS = 500
 THUMBNAIL = (240, 240)
-# Control characters and lone surrogates are not valid in a page, and direction marks would reorder its text.
-_UNSAFE = dict.fromkeys(
-    [
-        *range(9),
-        *range(11, 32),
-        *range(0x7F, 0xA0),
-        *range(0x202A, 0x202F),
-        *range(0x2066, 0x206A),
-        *range(0xD800, 0xE000),
-    ],
-    "\ufffd",
-)
 
 
 def render(found: Measurements, judged: Judged, cases: Sequence[Case], options: LoadOptions) -> str:
@@ -47,6 +37,8 @@ def render(found: Measurements, judged: Judged, cases: Sequence[Case], options: 
         found=found,
         judged=judged,
         summary=summary,
+        budget=gate(found),
+        table=TABLE,
         layout=charts,
         charts=[chart for chart in map(charts.lay_out, found.curves) if chart],
         flips=[(flip, pictures(by_index[flip.index])) for flip in confident_first[:SHOWN_FLIPS]],
@@ -54,7 +46,7 @@ def render(found: Measurements, judged: Judged, cases: Sequence[Case], options: 
         multiples=(NOISE_MULTIPLE, FAULT_MULTIPLE),
         version=__version__,
     )
-    return page.translate(_UNSAFE)
+    return wording.printable(page)
 
 
 @cache
@@ -67,6 +59,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": wording.number, "counted": wording.count, "place": wording.place}
+    environment.filters |= {"percent": wording.percent, "quoted": wording.quoted}
     environment.filters["points"] = lambda points: " ".join(f"{x},{y}" for x, y in points)
     return environment.get_template("report.html")
 

@@ -1,9 +1,10 @@
 """A judged diagnosis in words, and as the fields of `diagnose --json`."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
-from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.gate import gate
+from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Measurements
 from llava_trt.diagnosis.stages import TABLE
 from llava_trt.diagnosis.verdict import Cause, Judged
 from llava_trt.diagnosis.wording import count, listed, sentence
@@ -13,29 +14,62 @@ from llava_trt.multiple_choice.comparison import SIGNIFICANCE
 FORMAT_VERSION = 1
 
 
+class Account(NamedTuple):
+    """What a report leads with."""
+
+    wrong: str
+    cost: str
+    fix: str
+
+
+LABELS = Account("What is wrong", "What it costs", "What to do")
+_CLOSE_CALL = "transformers itself was nearly undecided"
+
+
 def headline(found: Measurements, judged: Judged) -> str:
     flips, causes = len(found.flips), judged.causes
     if not found.answered:
         text = "the engine shows no answers to compare"
     elif found.rows == 1:
-        text = "the answer differs" if flips else "the answers are the same"
+        text = "the answer differs from transformers'" if flips else "the answer is the same as transformers'"
     elif flips:
-        text = f"{flips:,} of {found.rows:,} answers differ{'s' * (flips == 1)}"
+        text = f"{flips:,} of {found.rows:,} answers differ{'s' * (flips == 1)} from transformers'"
     else:
-        text = f"all {found.rows:,} answers are the same"
+        text = f"all {found.rows:,} answers are the same as transformers'"
     if causes and not flips:
         text += f", but {count(len(causes), 'fault')} {'was' if len(causes) == 1 else 'were'} found"
     if flips and judged.verdict == "noise":
-        text += ", at a near-tie" if flips == 1 else ", all at near-ties"
+        text += f", {'each ' * (flips > 1)}where {_CLOSE_CALL}"
     elif flips:
         explained, unexplained = len(judged.explained), len(judged.unexplained)
-        ties = count(flips - explained - unexplained, "near-tie")
-        text += f": {explained:,} traced to a cause, {ties} and {unexplained:,} unexplained"
-    if found.floor_flips:
-        changed, asked = found.floor_flips
-        among = f" of the {count(asked, 'closest call')}" if asked else ""
-        text += f". At this precision transformers itself changes {changed or 'none'}{among}"
+        ties = count(flips - explained - unexplained, "close call")
+        text += f": {explained:,} traced to a fault, {ties} and {unexplained:,} unexplained"
     return sentence(text)
+
+
+def account(found: Measurements, cause: Cause) -> Account:
+    return Account(_wrong(cause), cost(found, cause), cause.fix)
+
+
+def _wrong(cause: Cause) -> str:
+    if not (others := [TABLE[stage].name for stage in cause.stages if stage != cause.stage]):
+        return TABLE[cause.stage].fault
+    rest = listed(others, len(TABLE), "or")
+    return f"The fault is probably in {TABLE[cause.stage].name}. The engine shows too little to rule out {rest}."
+
+
+def doubtful(found: Measurements, judged: Judged) -> Account:
+    """For a result that is neither a pass nor a fault."""
+    doubt = judged.doubts[0] if judged.doubts else "Answers differ, though every stage that was checked agrees."
+    unsettled = {check.name for check in found.checks if check.unsettled}
+    if unsettled & {REFERENCE_CONTROL, PLAIN_CONTROL}:
+        fix = "Do not rely on this run, since the reference is unsteady. Record its traces again, on a CPU."
+    elif unsettled or not judged.doubts:
+        fix = "Diagnose again on more prompts and with a higher --controls, and read report.html for the details."
+    else:
+        fix = "Supply what could not be measured, and diagnose again."
+    changed = f"{count(len(found.flips), 'answer')} changed here." if found.flips else "No answer changed here."
+    return Account(f"That is not certain. {doubt}", changed if found.answered else "That is unknown.", fix)
 
 
 def agreement(judged: Judged) -> str:
@@ -45,26 +79,29 @@ def agreement(judged: Judged) -> str:
         for stage, facts in TABLE.items()
         if facts.agrees and judged.stages[stage] == "agrees" and (stage != "language" or paths_agree)
     ]
-    return sentence(f"within noise: {listed(agreeing)}") if agreeing else ""
+    return f"These agree with transformers, up to rounding: {listed(agreeing)}." if agreeing else ""
+
+
+def all_clear(judged: Judged) -> str:
+    tipped = " Rounding alone can tip such an answer." * (judged.verdict == "noise")
+    return f"No fault was found, so there is nothing to fix.{tipped}" * (judged.verdict in ("match", "noise"))
 
 
 def title(cause: Cause) -> str:
     return listed(cause.stages, len(TABLE), "or")
 
 
-def doubt_about(cause: Cause) -> str:
-    return f"What the engine shows cannot tell these apart; {cause.stage} is the likeliest." * (len(cause.stages) > 1)
-
-
 def cost(found: Measurements, cause: Cause) -> str:
     if not found.flips:
-        return "It changed no answer here, and may on other data." * found.answered
+        return "It changed no answer here, and may on other data." if found.answered else "That is unknown."
     sentences, swap, made = [], found.swaps.get(cause.stage), len(cause.reproduced)
     if cause.restores is not None:
         tried = swap.flips if swap else sum(flip.index in found.followed for flip in found.flips)
         opening = TABLE[cause.stage].swap if len(cause.stages) == 1 else "With transformers' stages in their place"
-        text = f"{opening}, {cause.restores:,} of the {count(tried, 'answer')}"
-        text += f"{' that were tried' * (tried < len(found.flips))} come{'s' * (cause.restores == 1)} back"
+        some = "all" if cause.restores == tried > 1 else f"{cause.restores or 'none'} of the"
+        answers = "the changed answer" if cause.restores == tried == 1 else f"{some} {count(tried, 'changed answer')}"
+        text = f"{opening}, {answers}{' that we tried' * (tried < len(found.flips))}"
+        text += f" come{'s' * (cause.restores <= 1)} back"
         if swap and swap.broken:
             text += (
                 f", but {len(swap.broken):,} of {swap.agreeing:,} that agreed now differ{'s' * (len(swap.broken) == 1)}"
@@ -73,18 +110,25 @@ def cost(found: Measurements, cause: Cause) -> str:
     if made:
         answers = count(made, "more answer" if sentences else "answer")
         sentences.append(f"Given the engine's values here, transformers changes {answers} just as the engine does.")
-    return " ".join(filter(None, sentences)) or "What it costs was not measured."
+    return " ".join(filter(None, sentences)) or "Its share of the changed answers was not measured."
 
 
 def remainder(found: Measurements, judged: Judged) -> str:
     """What is left once every cause is removed."""
     sentences, left = [], judged.unexplained
     if found.flips and len(judged.causes) > 1 and "all" in found.restored:
-        sentences.append(f"With every cause removed at once, {count(len(found.restored['all']), 'answer')} come back.")
+        sentences.append(f"With every fault removed at once, {count(len(found.restored['all']), 'answer')} come back.")
     if left:
-        rows = f" ({'row' if len(left) == 1 else 'rows'} {listed([flip.index for flip in left], 5)})" * (found.rows > 1)
-        why = "was not traced to a cause, and is no" if len(left) == 1 else "were not traced to a cause, and none is a"
-        sentences.append(f"{count(len(left), 'changed answer')}{rows} {why} near-tie.")
+        which = f" ({'prompt' if len(left) == 1 else 'prompts'} {listed([flip.index for flip in left], 5)})"
+        sentences.append(f"No fault was shown to explain {count(len(left), 'answer')}{which * (found.rows > 1)}.")
+    if untried := sum(flip.index not in found.followed and not flip.engine.error for flip in left):
+        sentences.append(f"Of those, {untried:,} {'was' if untried == 1 else 'were'} not checked stage by stage.")
+    if judged.verdict != "noise" and len(found.flips) > len(judged.explained) + len(left):
+        sentences.append(f"A close call is an answer on which {_CLOSE_CALL}, so that rounding can tip it.")
+    if found.floor_flips and found.floor_flips[1]:
+        changed, asked = found.floor_flips
+        among = f"{changed or 'none'} of its {count(asked, 'least certain answer')}"
+        sentences.append(f"For comparison, transformers at the engine's precision changes {among}.")
     return " ".join(sentences)
 
 
@@ -98,26 +142,38 @@ def quality(found: Measurements) -> str:
     if p_value < SIGNIFICANCE:
         finding = "Different, and worse" if lost > gained else "Different, and it scores higher"
     return (
-        f"{finding}: accuracy is {accuracy['engine']:.1f}% against the reference's {accuracy['reference']:.1f}% "
-        f"({count(lost, 'question')} lost, {gained:,} gained, p = {p_value:.2g})."
+        f"{finding}: the engine gets {accuracy['engine']:.1f}% of the questions right, and transformers "
+        f"{accuracy['reference']:.1f}% ({lost:,} lost, {gained:,} gained, p = {p_value:.2g})."
     )
 
 
 def degeneracy(found: Measurements) -> str:
     if not found.degenerate:
         return ""
-    rows = f" in {count(len(found.degenerate), 'row')} ({listed(found.degenerate, 3)})" if found.rows > 1 else ""
-    return f"The engine's text is degenerate{rows}: it loops, or holds broken characters."
+    where = f", for {count(len(found.degenerate), 'prompt')} ({listed(found.degenerate, 3)})" * (found.rows > 1)
+    return f"The engine's text loops or holds broken characters where transformers' does not{where}."
+
+
+def asked(found: Measurements) -> str:
+    rotated = f" ({count(found.questions, 'question')}, each with its options rotated)"
+    return count(found.rows, "prompt") + rotated * (0 < found.questions < found.rows)
 
 
 def summary(found: Measurements, judged: Judged) -> list[str]:
-    causes = [
-        " ".join(filter(None, [f"{title(cause)}:", cause.evidence, doubt_about(cause), cost(found, cause)]))
-        for cause in judged.causes
-    ]
-    lines = [headline(found, judged), *causes, agreement(judged), remainder(found, judged), *judged.doubts]
-    lines += [quality(found), degeneracy(found), *found.notes]
-    return [line for line in lines if line]
+    """What is wrong, what it costs and what to do come first, and the evidence after them."""
+    budget, doubts = gate(found), judged.doubts
+    accounts = [account(found, cause) for cause in judged.causes]
+    if judged.verdict == "inconclusive":
+        accounts, doubts = [doubtful(found, judged)], doubts[1:]
+    lines = [headline(found, judged), budget.account if budget else "", all_clear(judged)]
+    for number, one in enumerate(accounts, 1):
+        which = f" ({number} of {len(accounts)})" * (len(accounts) > 1)
+        lines += [f"{label}{which}: {text}" for label, text in zip(LABELS, one, strict=True)]
+    lines.append(quality(found))
+    lines += [f"Evidence ({title(cause)}): {cause.evidence}" for cause in judged.causes]
+    lines += [agreement(judged), remainder(found, judged)]
+    lines += [f"Both sides were given {asked(found)}." * (0 < found.questions < found.rows), *doubts]
+    return [line for line in [*lines, degeneracy(found), *found.notes] if line]
 
 
 def result(found: Measurements, judged: Judged) -> dict[str, Any]:
@@ -139,6 +195,7 @@ def result(found: Measurements, judged: Judged) -> dict[str, Any]:
         "near_ties": len(judged.near_ties),
         "unexplained": len(judged.unexplained),
         "causes": [_cause(found, cause) for cause in judged.causes],
+        "gate": (budget := gate(found)) and budget.fields(),
         "not_checked": found.not_checked,
         "stages": judged.stages,
         "injection": saved["injection"],

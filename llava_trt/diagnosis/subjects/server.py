@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from llava_trt.client.chat import RequestFailed
-from llava_trt.client.completion import Completion, PromptIds
+from llava_trt.client.completion import Completion, Position, PromptIds
 from llava_trt.client.dialects import Unsupported, dialect_of
 from llava_trt.client.options import ServerOptions, is_url
 from llava_trt.client.server import Server
 from llava_trt.diagnosis.recording.failures import Failed
 from llava_trt.diagnosis.subjects.protocol import Query, Subject
+from llava_trt.diagnosis.wording import encodable
 from llava_trt.errors import validated
 from llava_trt.multiple_choice.remote import to_response
 from llava_trt.prompt.conversation import Conversation
@@ -63,6 +64,7 @@ class ServerSubject(Subject):
             "text": completion.text,
             "output_ids": completion.output_ids or None,
             "odds": odds,
+            "spelt": list(map(_spelt, completion.positions)),
             "letters": to_response(completion, list(query.case.row.options)).logprobs,
             "prompt_tokens": completion.prompt_tokens,
             "ran": completion.prompt if "input_ids" in query.given else None,
@@ -90,3 +92,7 @@ class ServerSubject(Subject):
         completion = self._dialect.chat(query.case.conversation(), query.max_new_tokens)
         self._prompts.setdefault(query.case.digest, completion.prompt)
         return completion
+
+
+def _spelt(place: Position) -> tuple[str, dict[str, float]]:
+    return encodable(place.chosen.text), {encodable(token.text): token.logprob for token in reversed(place.top)}

@@ -1,4 +1,4 @@
-"""Fetching an image from a URL that a client chose."""
+"""Fetching an image from a URL that a stranger chose, in a request or a log of requests."""
 
 import asyncio
 import socket
@@ -9,9 +9,9 @@ from ipaddress import ip_address
 import httpx2
 
 from llava_trt import __version__
+from llava_trt.client.addresses import HostRules
 from llava_trt.errors import UserError
 from llava_trt.options import MIB
-from llava_trt.server.addresses import HostRules
 
 MAX_REDIRECTS = 3
 INLINE = "Send it as a data URL"
@@ -40,7 +40,7 @@ async def _checked_addresses(url: httpx2.URL, name: str, rules: HostRules) -> li
         raise UserError(f"The URL of {name} must be a data URL, or plain http or https. {INLINE}.")
     host = url.raw_host.decode("ascii")
     if not rules.allows_host(host):
-        raise UserError(f"This server does not fetch {name} from {host}. {INLINE}, or use --allow-image-host.")
+        raise UserError(f"llava-trt does not fetch {name} from {host}. {INLINE}, or use --allow-image-host.")
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     addresses = [str(entry[4][0]) for entry in found]
     if allowed := [address for address in addresses if rules.allows_address(ip_address(address))]:
@@ -74,7 +74,7 @@ async def _get(url: httpx2.URL, addresses: list[str], name: str, max_bytes: int)
 async def _read(response: httpx2.Response, name: str, max_bytes: int) -> bytes:
     too_large = UserError(
         f"Fetching {name} would take over the {max_bytes / MIB:.1f} MiB left to it. "
-        "Use a smaller file, or raise --max-body-mib and --max-image-mib."
+        "Use a smaller file, or raise --max-image-mib and, on a server, --max-body-mib."
     )
     if int(response.headers.get("content-length", 0)) > max_bytes:
         raise too_large

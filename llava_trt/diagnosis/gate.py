@@ -1,0 +1,76 @@
+"""Whether the measurements keep within the user's budget. The verdict plays no part, and nothing here runs a model."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Measurements
+from llava_trt.diagnosis.wording import count
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: Literal["flips", "kl"]
+    allowed: float
+    measured: float | None
+    passed: bool | None
+    """None if it could not be measured."""
+    account: str
+
+
+@dataclass(frozen=True)
+class Gate:
+    limits: list[Limit]
+
+    @property
+    def passed(self) -> bool | None:
+        results = [limit.passed for limit in self.limits]
+        return False if False in results else None if None in results else True
+
+    @property
+    def account(self) -> str:
+        opening = {True: "Within the budget", False: "Over the budget", None: "The budget could not be checked"}
+        return f"{opening[self.passed]}: {'; '.join(limit.account for limit in self.limits)}."
+
+    def fields(self) -> dict[str, Any]:
+        def figures(limit: Limit) -> dict[str, Any]:
+            measured = "Infinity" if limit.measured == math.inf else limit.measured
+            return {"allowed": limit.allowed, "measured": measured, "passed": limit.passed}
+
+        given: dict[str, Any] = {limit.name: figures(limit) for limit in self.limits}
+        return {"passed": self.passed, "flips": None, "kl": None, **given}
+
+
+def gate(found: Measurements) -> Gate | None:
+    """None if no budget was given."""
+    limits = [] if found.allow_flips is None else [_flips(found, found.allow_flips)]
+    limits += [] if found.allow_kl is None else [_kl(found, found.allow_kl)]
+    if any(check.unsettled and check.name in (REFERENCE_CONTROL, PLAIN_CONTROL) for check in found.checks):
+        doubt = "--allow-{} has nothing to go by, as transformers does not agree with itself"
+        limits = [Limit(limit.name, limit.allowed, None, None, doubt.format(limit.name)) for limit in limits]
+    return Gate(limits) if limits else None
+
+
+def _flips(found: Measurements, allowed: float) -> Limit:
+    """Answers that could not be compared may go either way, so the result must hold for both."""
+    if not found.answered:
+        return Limit("flips", allowed, None, None, "--allow-flips needs answers, and the engine shows none")
+    flips, unknown = len(found.flips), found.uncompared
+    least, most = (100 * changed / (found.rows + unknown) for changed in (flips, flips + unknown))
+    percent = 100 * flips / found.rows
+    account = f"{_beside(percent, allowed)}% of answers differ ({allowed:g}% allowed)"
+    account += f", and {count(unknown, 'more', 'more')} could not be compared" * bool(unknown)
+    return Limit("flips", allowed, percent, False if least > allowed else None if most > allowed else True, account)
+
+
+def _kl(found: Measurements, allowed: float) -> Limit:
+    if (kl := found.divergence) is None:
+        return Limit("kl", allowed, None, None, "--allow-kl needs every token's odds, which the engine does not show")
+    account = f"the mean KL is {_beside(kl.mean, allowed)} ({allowed:g} allowed)"
+    return Limit("kl", allowed, kl.mean, kl.mean <= allowed, account)
+
+
+def _beside(value: float, allowed: float) -> str:
+    """With as many digits as it takes not to look equal to the limit."""
+    texts = (f"{value:.{digits}g}" for digits in range(3, 18))
+    return next(text for text in texts if (float(text) == allowed) == (value == allowed))
