@@ -1,0 +1,197 @@
+"""The language model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from llava_trt.diagnosis.bugs.catalogue.image import has_images
+from llava_trt.diagnosis.bugs.entries import Parameters, Scene, entry, grid
+from llava_trt.diagnosis.bugs.steps import Run, Tensor
+
+_POSITIONS_FIX = "Give each token, and each row of an image, the position after the one before it."
+_ROPE_FIX = "Take rope_theta and the rope scaling from the text config in config.json, and convert the model again."
+_MASK_FIX = "Use the checkpoint's own attention mask: see sliding_window in its config."
+SCALES = [0.5, 2.0, 0.25, 4.0, 0.7, 0.8, 0.6, 0.9, 1.25, 1.5]
+
+
+def _lengths(scene: Scene) -> Iterator[Parameters]:
+    length = len(scene.run.prepare(scene.seen.request).token_ids) + len(scene.seen.reply)
+    round_numbers = sorted(base << power for base in (2, 3) for power in range(2, 15))
+    yield from ({"length": limit} for limit in round_numbers if limit < length)
+
+
+@entry(
+    "positions",
+    "language decode",
+    "words",
+    "moves the positions of the reply's tokens by {by:+}",
+    _POSITIONS_FIX,
+    grid(by=[1, -1, 2, -2]),
+    fit="by",
+)
+def shift_reply(run: Run, by: int) -> None:
+    def positions(is_image: Tensor) -> Tensor:
+        places = torch.arange(len(is_image))
+        return (places + by * (places >= len(run.prompt)))[None]
+
+    run.give_decoder("position_ids", positions)
+
+
+@entry(
+    "positions",
+    "language",
+    "flat",
+    "moves the positions after an image by {by:+}",
+    _POSITIONS_FIX,
+    grid(has_images, by=[1, -1, 2, -2]),
+    fit="by",
+)
+def shift_after_image(run: Run, by: int) -> None:
+    def positions(is_image: Tensor) -> Tensor:
+        return (torch.arange(len(is_image)) + by * (is_image.roll(1) & ~is_image).cumsum(0))[None]
+
+    run.give_decoder("position_ids", positions)
+
+
+@entry(
+    "positions",
+    "language",
+    "words",
+    "stops counting positions at {length}",
+    "Build the engine with a maximum length, and a rotary table, that hold the whole prompt.",
+    _lengths,
+    fit="length",
+)
+def clamp_positions(run: Run, length: int) -> None:
+    run.give_decoder("position_ids", lambda is_image: torch.arange(len(is_image)).clamp(max=length - 1)[None])
+
+
+@entry(
+    "positions",
+    "language",
+    "flat",
+    lambda shared: "gives all rows of an image one position" if shared else "counts an image's rows in one dimension",
+    "Compute positions as the model's code in transformers does.",
+    grid(has_images, shared=[True, False]),
+)
+def flatten_positions(run: Run, shared: bool) -> None:
+    run.give_decoder("position_ids", lambda is_image: (~(is_image & is_image.roll(1) & shared)).cumsum(0)[None] - 1)
+
+
+@entry(
+    "rope",
+    "language",
+    "words",
+    "uses a RoPE base of {base:g}",
+    _ROPE_FIX,
+    grid(base=[1e4, 1e5, 1e6, 5e5, 5e4, 1e3, 5e6, 1e7]),
+    fit="base",
+)
+def change_rope_base(run: Run, base: float) -> None:
+    own = run.decoder.rotary_emb.inv_freq
+    run.set(run.decoder.rotary_emb, "inv_freq", (base ** -(torch.arange(len(own)) / len(own))).to(own))
+
+
+@entry(
+    "rope",
+    "language",
+    "words",
+    "scales RoPE linearly by {factor:g}",
+    _ROPE_FIX,
+    grid(factor=[2.0, 4.0, 8.0, 0.5, 1.25]),
+    fit="factor",
+)
+def scale_rope(run: Run, factor: float) -> None:
+    run.set(run.decoder.rotary_emb, "inv_freq", run.decoder.rotary_emb.inv_freq / factor)
+
+
+@entry("attention-mask", "language", "words", "attends to the last {length} tokens only", _MASK_FIX, _lengths, "length")
+def slide_window(run: Run, length: int) -> None:
+    def mask(is_image: Tensor) -> Tensor:
+        return torch.ones(len(is_image), len(is_image), dtype=torch.bool).tril().triu(1 - length)[None, None]
+
+    run.give_decoder("attention_mask", mask)
+
+
+@entry(
+    "attention-mask",
+    "language",
+    "flat",
+    "lets attention look ahead within {within}",
+    _MASK_FIX,
+    grid(has_images, within=["each image", "the prompt", "nothing, not even an image"]),
+)
+def change_mask(run: Run, within: str) -> None:
+    def mask(is_image: Tensor) -> Tensor:
+        places = torch.arange(len(is_image))
+        groups = {"each image": (~(is_image & is_image.roll(1))).cumsum(0)}
+        group = (groups | {"the prompt": places * (places >= len(run.prompt))}).get(within, places)
+        return ((places[:, None] >= places) | (group[:, None] == group))[None, None]
+
+    run.give_decoder("attention_mask", mask)
+
+
+@entry(
+    "norm-epsilon",
+    "language",
+    "words",
+    "uses an epsilon of {epsilon:g} in the decoder's norms",
+    "Use rms_norm_eps from the text config in config.json.",
+    grid(epsilon=[1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-12]),
+    fit="epsilon",
+)
+def change_epsilon(run: Run, epsilon: float) -> None:
+    for module in run.decoder.modules():
+        for name in ("variance_epsilon", "eps"):
+            if hasattr(module, name):
+                run.set(module, name, epsilon)
+
+
+@entry(
+    "logit-scale",
+    "language",
+    "words",
+    "multiplies the logits by {scale:g}",
+    "Remove the scale on the output layer, or take it from config.json.",
+    grid(scale=SCALES),
+    fit="scale",
+)
+def scale_logits(run: Run, scale: float) -> None:
+    run.after("raw", lambda logits: logits * scale)
+
+
+@entry(
+    "kv-cache-dtype",
+    "language",
+    "words",
+    "keeps the KV cache in {dtype}",
+    "Keep the KV cache in the model's own dtype.",
+    grid(dtype=["float8_e4m3fn", "float8_e5m2", "bfloat16", "float16"]),
+)
+def narrow_cache(run: Run, dtype: str) -> None:
+    right = transformers.DynamicCache.update
+
+    def update(cache: Any, keys: Tensor, values: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        keys, values = (states.to(getattr(torch, dtype)).to(states.dtype) for states in (keys, values))
+        return right(cache, keys, values, *arguments, **keywords)
+
+    run.set(transformers.DynamicCache, "update", update)
+    run.stepwise = True
+
+
+@entry(
+    "compute-dtype",
+    "language",
+    "words",
+    "runs the language model in {dtype}",
+    "Run the engine in a wider dtype. If this one is meant, tell diagnose with --dtype.",
+    grid(dtype=["bfloat16", "float16"]),
+)
+def narrow_decoder(run: Run, dtype: str) -> None:
+    narrow = getattr(torch, dtype)
+    for part in (run.decoder, run.model.get_output_embeddings()):
+        for weight in part.parameters():
+            run.set(weight, "data", weight.data.to(narrow))
+    run.stepwise = True

@@ -1,0 +1,98 @@
+"""What an entry of the catalogue is: a kind of change to transformers, with parameters to guess and fit."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, Literal, NamedTuple, TypeVar, cast
+
+from llava_trt.diagnosis.bugs.sightings import Sighting
+from llava_trt.diagnosis.bugs.steps import Run
+from llava_trt.diagnosis.stages import Span
+
+Parameters = Mapping[str, Any]
+Level = Literal["words", "flat", "detail", "shape", "file", "choices", "text"]
+"""The plainest evidence that shows a change: a prompt of words, an image of some kind, the tokens, or their text."""
+Apply = TypeVar("Apply", bound=Callable[..., None])
+
+
+class Scene(NamedTuple):
+    """What is not yet reproduced, and the run as it has been changed so far."""
+
+    run: Run
+    seen: Sighting
+
+    @property
+    def files(self) -> list[bytes]:
+        return [part for _, parts in self.seen.request.turns for part in parts if isinstance(part, bytes)]
+
+
+Guesses = Callable[[Scene], Iterable[Parameters]]
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    name: str
+    stages: Span
+    """Its own first, and then any other where the same mistake could lie."""
+    level: Level
+    says: str | Callable[..., str]
+    fix: str
+    guesses: Guesses
+    fit: tuple[str, ...]
+    apply: Callable[..., None]
+    stacks: bool
+
+
+@dataclass(frozen=True)
+class Change:
+    entry: Entry
+    items: tuple[tuple[str, Any], ...]
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return dict(self.items)
+
+    def but(self, **parameters: Any) -> "Change":
+        return Change(self.entry, tuple((self.parameters | parameters).items()))
+
+    def description(self) -> str:
+        says = self.entry.says
+        return says.format(**self.parameters) if isinstance(says, str) else says(**self.parameters)
+
+
+Changes = tuple[Change, ...]
+ENTRIES: list[Entry] = []
+
+
+def entry(
+    name: str,
+    stages: str,
+    level: Level,
+    says: str | Callable[..., str],
+    fix: str,
+    guesses: Guesses = lambda _: [{}],
+    fit: str = "",
+    stacks: bool = False,
+) -> Callable[[Apply], Apply]:
+    """Add a function that changes a `Run`. It is copied into reports, so it may use only what `script.py` imports.
+
+    `guesses` gives hashable values, the likeliest first. Numbers named in `fit` are tuned when no guess is right.
+    `stacks` allows several changes of this name at once.
+    """
+
+    def add(apply: Apply) -> Apply:
+        span = cast(Span, tuple(stages.split()))
+        ENTRIES.append(Entry(name, span, level, says, fix, guesses, tuple(fit.split()), apply, stacks))
+        return apply
+
+    return add
+
+
+def grid(when: Callable[[Scene], Any] = lambda _: True, **values: Sequence[Any]) -> Guesses:
+    """Every combination of the values."""
+    combinations = [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
+    return lambda scene: combinations if when(scene) else []
+
+
+def names(changes: Changes) -> list[str]:
+    return list(dict.fromkeys(change.entry.name for change in changes))

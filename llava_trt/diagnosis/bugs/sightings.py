@@ -1,0 +1,74 @@
+"""What the subject was seen to do with one request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from llava_trt.diagnosis.asking.cases import Case
+from llava_trt.diagnosis.bugs.steps import Request
+from llava_trt.diagnosis.recording.survey import Answer
+from llava_trt.dtypes import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Sighting:
+    case: Case
+    budget: int
+    answer: Answer | None = None
+    reply: list[int] = field(default_factory=list)
+    """The reply's tokens, as far as they are known."""
+    whole: bool = False
+    guessed: bool = False
+    """The tokens were made from the text, since the subject shows none."""
+    shown: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def request(self) -> Request:
+        conversation = self.case.conversation()
+        turns = [
+            (turn.role, [part if isinstance(part, str) else part.data for part in turn.parts])
+            for turn in conversation.messages
+        ]
+        return Request(turns, conversation.continue_final)
+
+    @property
+    def stopped(self) -> bool:
+        return self.whole and not self.guessed and len(self.reply) < self.budget
+
+
+class Spelling:
+    """From a server's tokens back to ids."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def sighting(self, case: Case, budget: int, answer: Answer | None, shown: dict[str, Array]) -> Sighting:
+        if answer is None or answer.error:
+            return Sighting(case, budget, shown=shown)
+        if answer.token_ids:
+            return Sighting(case, budget, answer, list(answer.token_ids), True, shown=shown)
+        if not answer.pieces:
+            reply = self._tokenizer.encode(answer.text, add_special_tokens=False)[:budget]
+            return Sighting(case, budget, answer, reply, True, True, shown)
+        reply = self._known([bytes.fromhex(piece) for piece in answer.pieces])
+        return Sighting(case, budget, answer, reply, len(reply) == len(answer.pieces), shown=shown)
+
+    def _known(self, pieces: Sequence[bytes]) -> list[int]:
+        found = [self._ids.get(piece, -1) for piece in pieces]
+        return found[: found.index(-1)] if -1 in found else found
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        vocabulary, letters = self._tokenizer.get_vocab(), {letter: at for at, letter in bytes_to_unicode().items()}
+        byte_level, added = "Ġ" in vocabulary, self._tokenizer.get_added_vocab()
+        ids = {f"{piece}".encode(): token for piece, token in vocabulary.items() if byte_level and piece[:1] == "Ġ"}
+        ids |= {bytes([byte]): vocabulary[piece] for byte in range(256) if (piece := f"<0x{byte:02X}>") in vocabulary}
+        for piece, token in vocabulary.items():
+            if byte_level and piece not in added and all(letter in letters for letter in piece):
+                ids[bytes(letters[letter] for letter in piece)] = token
+            else:
+                ids[piece.encode()] = ids[piece.replace("▁", " ").encode()] = token
+        return ids
