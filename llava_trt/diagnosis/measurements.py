@@ -134,6 +134,46 @@ class Swap(Saved):
     caveat: str = ""
 
 
+class Reproduction(Saved):
+    """Of the prompts that the search did not use."""
+
+    rows: int
+    """Those on which the changed reference gives the engine's answer."""
+    of: int
+    within_rounding: int
+    """Those on which it also matches every number that the engine shows."""
+
+
+class Bug(Saved):
+    name: str
+    stages: Span
+    description: str
+    """Follows "The engine"."""
+    fix: str
+    reproduces: Reproduction
+    probes: int
+    """How many unused prompts of our own are reproduced, up to rounding."""
+    rivals: dict[str, str]
+    """Other kinds of bug that reproduce the engine as well, by name. With any, none is claimed."""
+    also: list[str]
+    """Other values of this kind that do."""
+    flips: list[Index]
+    tokens: list[list[tuple[list[str], list[str], bool]]]
+    """For each place, runs of transformers' tokens and the engine's, and whether they differ."""
+    crops: list[str]
+    """Transformers' pixels and the engine's, as base64 PNG."""
+
+
+class SearchResult(Saved):
+    bugs: list[Bug]
+    whole: bool
+    """Together, the bugs reproduce the engine up to rounding."""
+    ruled_out: list[str]
+    out_of_time: bool
+    requests: int
+    seconds: float
+
+
 class Measurements(Saved):
     format_version: int = FORMAT_VERSION
     model: str
@@ -169,6 +209,7 @@ class Measurements(Saved):
     """Under the same keys."""
     reproduced: dict[str, list[Index]] = Field(default_factory=dict)
     """By stage: flips that no swap restored, and that transformers makes too when given that stage's output."""
+    search: SearchResult | None = None
     advice: dict[Stage, str] = Field(default_factory=dict)
     """In the subject's own terms."""
     notes: list[str] = Field(default_factory=list)

@@ -49,9 +49,14 @@ def diagnose(
             return record_only(opener, arguments)
         subject, cases, precision, found = opener.open()
         subject = with_same_resizer(subject, cases, found)
-        examine(subject, cases, task.questions, precision, arguments.settings, scorer, found)
-        judged = judge(found)
+        study = examine(subject, cases, task.questions, precision, arguments.settings, scorer, found)
+        judged, script = judge(found), {}
+        if (judged.causes or judged.unexplained) and arguments.settings.search_seconds:
+            from llava_trt.diagnosis.bugs.naming import name_bugs  # It imports torch, which traces can do without.
+
+            script = name_bugs(study, arguments.settings.search_seconds)
+            judged = judge(found)
         fields = result(found, judged)
         if output is not None:
-            write_report(expanded(output), found, fields, render(found, judged, cases, arguments.loading))
+            write_report(expanded(output), found, fields, render(found, judged, cases, arguments.loading), script)
     return fields

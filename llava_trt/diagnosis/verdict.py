@@ -1,9 +1,9 @@
 """Measurements -> a verdict and its causes. Nothing here runs a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Check, Flip, Measurements
+from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Bug, Check, Flip, Measurements
 from llava_trt.diagnosis.stages import LANGUAGE_STAGES, STAGES, TABLE, Span, Stage, in_order
 from llava_trt.diagnosis.wording import listed
 from llava_trt.multiple_choice.questions import Index
@@ -24,10 +24,12 @@ class Cause:
     restored: list[Index] | None
     reproduced: list[Index]
     fix: str
+    bug: Bug | None = None
 
     @property
     def evidence(self) -> str:
-        return " ".join(dict.fromkeys(check.evidence for check in self.checks))
+        evidence = " ".join(dict.fromkeys(check.evidence for check in self.checks))
+        return evidence or "A change to transformers reproduces the engine."
 
     @property
     def restores(self) -> int | None:
@@ -58,6 +60,12 @@ def judge(found: Measurements) -> Judged:
     stages = _statuses(found)
     causes = [] if untrusted else _causes(found, stages)
     open_checks = untrusted or [check for check in unsettled if not _accounted_for(check, causes)]
+    if found.search and found.search.bugs and not untrusted:
+        causes = _with_bugs(causes, found.search.bugs, found.search.whole)
+        open_checks = [check for check in open_checks if not (found.search.whole and _within(check, causes))]
+        for cause in causes:
+            if cause.bug:
+                stages |= dict.fromkeys(cause.stages, "unclear" if cause.stages[1:] else "drifts")
     doubted = STAGES if untrusted else [stage for check in open_checks for stage in check.stages]
     settled = ("agrees", "drifts") if untrusted else ("agrees",)
     stages |= {stage: "unclear" for stage in doubted if stages[stage] in settled}
@@ -73,6 +81,37 @@ def judge(found: Measurements) -> Judged:
     verdict: Verdict = "noise" if found.flips else "match"
     verdict = "drift" if causes else "inconclusive" if doubts or unexplained else verdict
     return Judged(verdict, stages, causes, near_ties, explained, unexplained, doubts)
+
+
+def _with_bugs(causes: list[Cause], bugs: list[Bug], whole: bool) -> list[Cause]:
+    """A bug narrows the cause that holds it. If more is wrong, a wider cause also stays as it is."""
+
+    def holds(cause: Cause, bug: Bug) -> bool:
+        return not set(cause.stages).isdisjoint([*bug.stages, *LANGUAGE_STAGES * ("language" in bug.stages)])
+
+    named = []
+    for bug in bugs:
+        holders = [cause for cause in causes if holds(cause, bug)]
+        home = min(holders, key=lambda cause: len(cause.stages), default=Cause(bug.stages[0], (), [], None, [], ""))
+        span = [stage for stage in bug.stages if stage in home.stages and not bug.rivals] or list(bug.stages)
+        if not home.stages[1:] and home.stages and not bug.rivals:
+            span = list(home.stages)
+        alone = len(home.stages) == 1 and sum(holds(home, other) for other in bugs) == 1
+        restored = home.restored if alone else None
+        made = [index for index in dict.fromkeys(bug.flips + home.reproduced * alone) if index not in (restored or ())]
+        named.append(
+            replace(
+                home, stage=span[0], stages=in_order(span), restored=restored, reproduced=made, fix=bug.fix, bug=bug
+            )
+        )
+    others = [
+        cause for cause in causes if not any(holds(cause, bug) for bug in bugs) or (cause.stages[1:] and not whole)
+    ]
+    return sorted(named, key=lambda cause: -cause.cost) + others
+
+
+def _within(check: Check, causes: list[Cause]) -> bool:
+    return any(cause.bug and set(cause.stages) & set(check.stages) for cause in causes)
 
 
 def _is_near_tie(flip: Flip, logit_noise: float) -> bool:

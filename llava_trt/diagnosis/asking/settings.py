@@ -9,6 +9,8 @@ from llava_trt.multiple_choice.settings import RunOptions
 
 REPORT_FILE, RESULT_FILE, MEASUREMENTS_FILE = "report.html", "diagnosis.json", "measurements.json"
 JUNIT_FILE, SUMMARY_FILE = "junit.xml", "summary.md"
+BUG_REPORT_FILE = "bug-report.md"
+SCRIPT_FILE, SCRIPT_STEPS_FILE, SCRIPT_DATA_FILE = "reproduce.py", "reproduce_steps.py", "reproduce.json"
 
 
 class DiagnoseOptions(RunOptions):
@@ -18,6 +20,8 @@ class DiagnoseOptions(RunOptions):
     """How many rows to follow stage by stage whether or not they flip. Default: 2 to 8, by the data's size."""
     max_flips: NonNegativeInt = 128
     """The most flipped rows to follow stage by stage. Default: 128."""
+    search_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 300
+    """The time allowed for naming the bug, once a difference is found. 0 turns the search off. Default: 300."""
     traces: Path | None = None
     """The folder for the reference's traces. Default: one in the cache."""
     record_only: bool = False

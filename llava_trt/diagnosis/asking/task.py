@@ -7,8 +7,8 @@ from itertools import chain, islice
 
 from llava_trt.diagnosis.asking.arguments import Arguments, Location
 from llava_trt.diagnosis.asking.cases import Case, Scorer, benchmark_cases, images_in_place, prompt_case
-from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.asking.requests import Requests, is_benchmark, read_requests
+from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.subjects.protocol import Subject
 from llava_trt.engine.model import PromptInput
 from llava_trt.errors import UserError

@@ -49,6 +49,8 @@ class Answer(Frozen):
     """For each token, how far each of the likeliest lies behind the best, after penalties and masks."""
     spelt: tuple[tuple[str, dict[str, float]], ...] = Field((), exclude=True)
     """A server's, for each token: its text, and the likeliest tokens' log-probabilities by their text."""
+    pieces: tuple[str, ...] = Field((), exclude=True)
+    """A server's: each token's bytes, in hexadecimal."""
     shortfall: float = 0.0
     """The furthest that an emitted token lay behind the one that the side's own settings choose."""
     ends_as_set: bool = True

@@ -3,6 +3,9 @@
 import re
 from typing import Any
 
+from llava_trt.diagnosis.asking.settings import SCRIPT_DATA_FILE, SCRIPT_FILE, SCRIPT_STEPS_FILE
+from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.report import bugs
 from llava_trt.diagnosis.wording import count, percent, printable
 
 SHOWN_FLIPS = 10
@@ -24,6 +27,28 @@ def markdown(fields: dict[str, Any]) -> str:
         lines += [f"| {' | '.join(map(_text, _cells(flip)))} |" for flip in shown]
         lines += ["", "</details>"]
     return "\n".join([*lines, "", "report.html has the rest, and what was not checked.", ""])
+
+
+def bug_report(found: Measurements) -> str:
+    """For the engine's makers."""
+    assert found.search
+    named, flips = found.search.bugs, sum(len(bug.flips) for bug in found.search.bugs)
+    lines = [f"### Output differs from transformers' for {_text(found.reference)}", ""]
+    lines += [
+        f"With greedy decoding, {len(found.flips):,} of {count(found.rows, 'answer')} differ.",
+        "",
+    ] * found.answered
+    for bug in named:
+        lines += [f"- {_text(bugs.wrong(found, bug))}", f"  - Suggested fix: {_text(bug.fix)}"]
+        for place in bug.tokens:
+            ours, theirs = (_text(" ".join(piece for run in place for piece in run[side])) for side in (0, 1))
+            lines.append(f"  - transformers has the tokens {ours} where the engine has {theirs}")
+    lines += ["", f"This accounts for {count(flips, 'changed answer')}."] * bool(flips)
+    lines += ["", f"To see it with transformers alone, run `python {SCRIPT_FILE}` beside `{SCRIPT_STEPS_FILE}` and"]
+    lines += [f"`{SCRIPT_DATA_FILE}`, which holds one request with its image.", "", f"- Engine: {_text(found.engine)}"]
+    for side, facts in found.environment.items():
+        lines.append(f"- {_text(side)}: {_text(', '.join(f'{name} {value}' for name, value in facts.items()))}")
+    return "\n".join([*lines, ""])
 
 
 def _cells(flip: dict[str, Any]) -> list[str]:

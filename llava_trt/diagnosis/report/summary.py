@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from llava_trt.diagnosis.gate import gate
 from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Measurements
+from llava_trt.diagnosis.report import bugs
 from llava_trt.diagnosis.stages import TABLE
 from llava_trt.diagnosis.verdict import Cause, Judged
 from llava_trt.diagnosis.wording import count, listed, sentence
@@ -48,7 +49,7 @@ def headline(found: Measurements, judged: Judged) -> str:
 
 
 def account(found: Measurements, cause: Cause) -> Account:
-    return Account(_wrong(cause), cost(found, cause), cause.fix)
+    return Account(bugs.wrong(found, cause.bug) if cause.bug else _wrong(cause), cost(found, cause), cause.fix)
 
 
 def _wrong(cause: Cause) -> str:
@@ -109,13 +110,14 @@ def cost(found: Measurements, cause: Cause) -> str:
         sentences += [sentence(text), swap.caveat if swap else ""]
     if made:
         answers = count(made, "more answer" if sentences else "answer")
-        sentences.append(f"Given the engine's values here, transformers changes {answers} just as the engine does.")
+        given = "With this bug" if cause.bug else "Given the engine's values here"
+        sentences.append(f"{given}, transformers changes {answers} just as the engine does.")
     return " ".join(filter(None, sentences)) or "Its share of the changed answers was not measured."
 
 
 def remainder(found: Measurements, judged: Judged) -> str:
     """What is left once every cause is removed."""
-    sentences, left = [], judged.unexplained
+    sentences, left = list(filter(None, [bugs.unnamed(found)])), judged.unexplained
     if found.flips and len(judged.causes) > 1 and "all" in found.restored:
         sentences.append(f"With every fault removed at once, {count(len(found.restored['all']), 'answer')} come back.")
     if left:
@@ -195,6 +197,7 @@ def result(found: Measurements, judged: Judged) -> dict[str, Any]:
         "near_ties": len(judged.near_ties),
         "unexplained": len(judged.unexplained),
         "causes": [_cause(found, cause) for cause in judged.causes],
+        "search": found.search and found.search.model_dump(exclude={"bugs"}),
         "gate": (budget := gate(found)) and budget.fields(),
         "not_checked": found.not_checked,
         "stages": judged.stages,
@@ -206,7 +209,7 @@ def result(found: Measurements, judged: Judged) -> dict[str, Any]:
 
 
 def _cause(found: Measurements, cause: Cause) -> dict[str, Any]:
-    swap = found.swaps.get(cause.stage)
+    swap, bug = found.swaps.get(cause.stage), cause.bug
     return {
         "stage": cause.stage,
         "stages": list(cause.stages),
@@ -214,4 +217,6 @@ def _cause(found: Measurements, cause: Cause) -> dict[str, Any]:
         "restores": cause.restores,
         "breaks": len(swap.broken) if swap and swap.agreeing else None,
         "fix": cause.fix,
+        "bug": bug.model_dump(include={"name", "description", "reproduces"}) if bug and not bug.rivals else None,
+        "candidates": {bug.name: bug.description} | bug.rivals if bug and bug.rivals else {},
     }

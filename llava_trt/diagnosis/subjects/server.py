@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llava_trt.client.chat import RequestFailed
-from llava_trt.client.completion import Completion, Position, PromptIds
+from llava_trt.client.completion import Completion, Position, PromptIds, Token
 from llava_trt.client.dialects import Unsupported, dialect_of
 from llava_trt.client.options import ServerOptions, is_url
 from llava_trt.client.server import Server
@@ -65,6 +65,7 @@ class ServerSubject(Subject):
             "output_ids": completion.output_ids or None,
             "odds": odds,
             "spelt": list(map(_spelt, completion.positions)),
+            "pieces": [_bytes(place.chosen).hex() for place in completion.positions],
             "letters": to_response(completion, list(query.case.row.options)).logprobs,
             "prompt_tokens": completion.prompt_tokens,
             "ran": completion.prompt if "input_ids" in query.given else None,
@@ -92,6 +93,10 @@ class ServerSubject(Subject):
         completion = self._dialect.chat(query.case.conversation(), query.max_new_tokens)
         self._prompts.setdefault(query.case.digest, completion.prompt)
         return completion
+
+
+def _bytes(token: Token) -> bytes:
+    return token.data or encodable(token.text).encode()
 
 
 def _spelt(place: Position) -> tuple[str, dict[str, float]]:

@@ -60,10 +60,10 @@ class Values:
         return [{"values": some_patches(array) if point == "tower_layers" else array}]
 
     def reply(self, reply: Any) -> Fields:
-        if not isinstance(reply, Mapping) or reply.keys() - {*REPLY_VALUES, "letters", "ran", "spelt"}:
+        if not isinstance(reply, Mapping) or reply.keys() - {*REPLY_VALUES, "letters", "ran", "spelt", "pieces"}:
             raise Slip(f"The subject's reply is {reply!r:.80}. Return a dict with some of: {', '.join(REPLY_VALUES)}.")
         given = {name: value for name, value in reply.items() if value is not None}
-        fields = {name: given[name] for name in ("prompt_tokens", "letters", "spelt") if name in given}
+        fields = {name: given[name] for name in ("prompt_tokens", "letters", "spelt", "pieces") if name in given}
         if "text" in given:
             fields["text"] = encodable(str(given["text"]))
         if "output_ids" in given:

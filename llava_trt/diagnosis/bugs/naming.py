@@ -1,0 +1,123 @@
+"""The search as a step of a diagnosis: when it runs, and what it adds to the measurements."""
+
+import time
+from contextlib import suppress
+
+from llava_trt.backends.hf.runtime import running
+from llava_trt.diagnosis.asking.cases import Case
+from llava_trt.diagnosis.bugs import exhibits, script
+from llava_trt.diagnosis.bugs.entries import Changes, names
+from llava_trt.diagnosis.bugs.inquiry import Inquiry, Proof, without
+from llava_trt.diagnosis.bugs.sightings import Sighting
+from llava_trt.diagnosis.bugs.trials import clues_in
+from llava_trt.diagnosis.bugs.witness import Witness
+from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.measurements import Bug, Reproduction, SearchResult
+from llava_trt.diagnosis.recording.sides import Unavailable, torch_model
+from llava_trt.progress import progress
+
+SEARCH = "the search for the bug"
+
+
+def name_bugs(study: Study, seconds: float) -> dict[str, str]:
+    """Returns the files of a script that reproduces what was found."""
+    side, baseline = study.reference.side, study.baseline
+    rows = [case for case in baseline.cases if not (case in study.answers and study.answers[case].error)]
+    with suppress(Unavailable), side.condition(side.holder.get()) as reference, running(None):
+        if not rows or torch_model(reference) is None or not hasattr(reference.pipeline.prompt, "processor"):
+            raise Unavailable("")
+        witness = Witness(study, reference)
+        control = clues_in(witness.own(min(rows, key=lambda case: baseline.answers[case].prompt_tokens or 0)), "file")
+        if not all(witness.trials.miss((), clue).passes for clue in control):
+            study.found.skip(f"{SEARCH}, since plain transformers does not give the reference's reply to these prompts")
+            return {}
+        return _search(witness, rows, seconds)
+    study.found.skip(f"{SEARCH}, which has to run the reference in transformers")
+    return {}
+
+
+def _search(witness: Witness, rows: list[Case], seconds: float) -> dict[str, str]:
+    study, start = witness.study, time.monotonic()
+    with progress("Searching for the bug (seconds allowed)", round(seconds)) as advance:
+        shown = 0
+
+        def tick() -> None:
+            nonlocal shown
+            advance((now := min(round(time.monotonic() - start), round(seconds))) - shown)
+            shown = now
+
+        inquiry = Inquiry(witness, rows, seconds, tick)
+        proof = inquiry.run()
+        bugs = _bugs(inquiry, proof) if proof.needed else []
+    study.found.search = SearchResult(
+        bugs=bugs,
+        whole=bool(bugs) and proof.whole and len(proof.needed) == len(names(proof.changes)),
+        ruled_out=sorted(inquiry.search.tried - {name for rival in inquiry.search.rivals for name in names(rival)}),
+        out_of_time=inquiry.out_of_time,
+        requests=witness.requests,
+        seconds=round(time.monotonic() - start, 1),
+    )
+    if not bugs:
+        return {}
+    flipped = [seen for seen, passed in proof.rows.items() if passed and seen.case.index in bugs[0].flips]
+    return script.files(witness, proof.changes, (flipped or [next(iter(proof.needed.values()))[0].seen])[0])
+
+
+def _bugs(inquiry: Inquiry, proof: Proof) -> list[Bug]:
+    witness, study = inquiry.witness, inquiry.study
+    unused = proof.rows if len(proof.rows) > 2 else proof.rows | proof.probes
+    same = [seen for seen in unused if _same_answer(witness, proof.changes, seen, unused[seen])]
+    reproduces = Reproduction(rows=len(same), of=len(unused), within_rounding=sum(unused.values()))
+    flips = {flip.index for flip in study.found.flips}
+    used = [seen for seen in map(witness.sighting, inquiry.used) if _same_answer(witness, proof.changes, seen, False)]
+    explained = [seen for seen in same + used if seen.case in study.answers and seen.case.index in flips]
+    bugs = []
+    for name, needed in proof.needed.items():
+        own, fewer = [change for change in proof.changes if change.entry.name == name], without(proof.changes, name)
+        differing = [change for rival in proof.rivals for change in rival if change not in proof.changes]
+        rivals = [
+            change
+            for rival in proof.rivals
+            if name not in names(rival)
+            for change in rival
+            if change.entry.name not in names(proof.changes)
+        ]
+        values = [change for change in differing if change.entry.name == name and not change.entry.stacks]
+        description = " and ".join(change.description() for change in own)
+        bugs.append(
+            Bug(
+                name=name,
+                stages=tuple(dict.fromkeys(stage for change in own + rivals for stage in change.entry.stages)),
+                description=description,
+                fix=" ".join(filter(None, [own[0].entry.fix, _in_own_terms(study, name, own[0].entry.stages[0])])),
+                reproduces=reproduces,
+                probes=sum(proof.probes.values()),
+                rivals={change.entry.name: change.description() for change in reversed(rivals)},
+                also=[text for text in dict.fromkeys(change.description() for change in values) if text != description],
+                flips=[
+                    seen.case.index
+                    for seen in explained
+                    if not fewer or not _same_answer(witness, fewer, seen, False) or name == next(iter(proof.needed))
+                ],
+                **exhibits.side_by_side(witness, fewer, proof.changes, needed[-1].seen),
+            )
+        )
+    _share_flips(bugs)
+    return bugs
+
+
+def _share_flips(bugs: list[Bug]) -> None:
+    """The first bug keeps only those that no other accounts for."""
+    others = {index for bug in bugs[1:] for index in bug.flips}
+    bugs[0].flips = [index for index in bugs[0].flips if index not in others]
+
+
+def _in_own_terms(study: Study, name: str, stage: str) -> str:
+    return "" if "pipeline" in study.subject.shows else study.advice(name, study.advice(stage, ""))
+
+
+def _same_answer(witness: Witness, changes: Changes, seen: Sighting, reproduced: bool) -> bool:
+    if not seen.answer:
+        return reproduced
+    case, scorer = seen.case, witness.study.scorer
+    return case.outcome(witness.trials.reply(changes, seen), scorer) == case.outcome(seen.answer.text, scorer)

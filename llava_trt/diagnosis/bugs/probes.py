@@ -1,0 +1,68 @@
+"""Requests of our own, in an order in which each can show only a few more kinds of bug than the one before."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from llava_trt.diagnosis.asking.cases import Case, prompt_case
+from llava_trt.diagnosis.bugs.entries import Level
+from llava_trt.diagnosis.reference import pictures
+from llava_trt.prompt.conversation import Conversation, Message
+from llava_trt.vision.pixels import ImageFile
+
+NEW_TOKENS = 12
+VERSIONS = 4
+"""The first is for the search, and the others for the proof."""
+_QUESTIONS = (
+    "Describe the picture, and then describe the picture again.",
+    "What is the colour? Say what the colour is three times.",
+    "Name the shapes, one by one.",
+    "Which comes first, and which comes after it?",
+)
+_COLOURS = ((200, 60, 30), (20, 90, 210), (150, 220, 40), (90, 30, 160))
+_FILLER = "Rivers run to the sea, trains stop at stations, and bakers rise early in the morning. "
+
+
+@dataclass(frozen=True)
+class Probe:
+    level: Level
+    picture: Callable[[int], ImageFile] | None = None
+    padding: int = 0
+
+    def case(self, version: int) -> Case:
+        images = (self.picture(version),) if self.picture else ()
+        message = Message("user", (*images, _FILLER * self.padding + _QUESTIONS[version]))
+        return prompt_case(Conversation((message,)), "probe", NEW_TOKENS)
+
+
+WORDS = [Probe("words"), Probe("words", padding=4)]
+DISGUISES = [Probe("file", lambda _, at=at: pictures.disguises()[at][0]) for at in range(2)]  # type: ignore[misc]
+
+
+def with_images(tiled: bool) -> list[Probe]:
+    """A model that cuts images into tiles gets strips, which make fewer. No two images have the same size."""
+
+    def size(side: int, version: int) -> tuple[int, int]:
+        return (side + version) * (4 if tiled else 1), side + version
+
+    return [
+        Probe("flat", lambda version: _file(Image.new("RGB", size(40, version), (50 + 45 * version,) * 3))),
+        Probe("flat", lambda version: _file(Image.new("RGB", size(50, version), _COLOURS[version]))),
+        Probe("detail", lambda version: _speckled(size(15 if tiled else 57, version))),
+        Probe("shape", lambda version: _speckled((900 + version, 200 if tiled else 560))),
+    ]
+
+
+def _speckled(size: tuple[int, int]) -> ImageFile:
+    """Sharp edges tell filters apart, and a drawing tells crops apart."""
+    drawing = np.asarray(Image.open(io.BytesIO(pictures.plain().data)).convert("RGB").resize(size))
+    specks = np.random.default_rng(size).integers(0, 2, drawing.shape) * 80
+    return _file(Image.fromarray((drawing * 0.68 + specks).astype(np.uint8)))
+
+
+def _file(image: Image.Image) -> ImageFile:
+    image.save(buffer := io.BytesIO(), "PNG")
+    return ImageFile(buffer.getvalue(), "a probe")

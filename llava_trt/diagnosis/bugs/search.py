@@ -1,0 +1,177 @@
+"""The search for sets of changes that reproduce one clue after another."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from llava_trt.diagnosis.bugs import catalogue  # noqa: F401
+from llava_trt.diagnosis.bugs.entries import ENTRIES, Change, Changes, Entry, Scene, names
+from llava_trt.diagnosis.bugs.fitting import fitted
+from llava_trt.diagnosis.bugs.trials import BROKEN, Clue, Miss, Trials
+from llava_trt.dtypes import Array
+
+MOST_BUGS, MOST_CHANGES = 3, 6
+SHRINK = 3
+"""A change must cut the difference by this factor, or it may only have fitted the rounding."""
+KEPT = 12
+FITTED = 4
+PROMISING = 0.7
+MOST_PASSES, MOST_ROUNDS = 600, 24
+"""For one clue."""
+_BEFORE = {
+    "input_ids": {"image", "preprocess", "prompt", "vision"},
+    "pixel_values": {"image", "preprocess"},
+    "image_embeds": {"image", "preprocess", "vision", "projector"},
+}
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Search:
+    def __init__(self, trials: Trials, deadline: float) -> None:
+        self.trials, self.deadline = trials, deadline
+        self.rivals: list[Changes] = [()]
+        """The sets that reproduce every clue so far, the simplest first."""
+        self.clues: list[Clue] = []
+        self.telling: list[Clue] = []
+        """Those that called for a change."""
+        self.tried: set[str] = set()
+
+    @property
+    def best(self) -> Changes:
+        return self.rivals[0]
+
+    def holds(self, clue: Clue) -> bool:
+        """Whether a set in hand reproduces it. If so, the sets that do not are dropped."""
+        if survivors := [changes for changes in self.rivals if self._passes(changes, clue)]:
+            self.rivals = survivors
+            self.clues.append(clue)
+        return bool(survivors)
+
+    def solve(self, clue: Clue) -> bool:
+        """Add or revise changes until the clue is reproduced too."""
+        start = self.miss(self.best, clue)
+        bar = 0.5 if start.gap else min(0.5, start.size / SHRINK)
+        near_misses: dict[Changes, Miss] = {}
+        for candidates in self._rounds(clue, near_misses):
+            misses = {one: self.miss(one, clue) for one in candidates if self._keeps_earlier(one)}
+            near_misses |= misses
+            if solved := {changes: miss.size for changes, miss in misses.items() if not miss.gap and miss.size <= bar}:
+                self.clues.append(clue)
+                self.telling.append(clue)
+                as_good = [one for one in solved if solved[one] <= 2 * min(solved.values()) + bar / 4]
+                self.rivals = _varied(sorted(dict.fromkeys(map(self._pruned, as_good)), key=len))
+                return True
+        return False
+
+    def miss(self, changes: Changes, clue: Clue) -> Miss:
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
+        return self.trials.miss(changes, clue)
+
+    def _passes(self, changes: Changes, clue: Clue) -> bool:
+        return not self.trials.gap(changes, clue) and self.miss(changes, clue).passes
+
+    def _keeps_earlier(self, changes: Changes) -> bool:
+        """The cheapest clues came first, so most wrong guesses fall before the tower has to run."""
+        return all(self._passes(changes, clue) for clue in self.clues)
+
+    def _pruned(self, changes: Changes) -> Changes:
+        for change in changes:
+            if self._keeps_earlier(fewer := _without(changes, change)):
+                return self._pruned(fewer)
+        return changes
+
+    def _rounds(self, clue: Clue, near_misses: dict[Changes, Miss]) -> Iterator[Iterable[Changes]]:
+        """Ever less likely candidates. `near_misses` holds the results of the rounds before."""
+        entries = [entry for entry in ENTRIES if _bears_on(entry, clue)]
+        near = [entry for entry in entries if entry.level == clue.level]
+        far = [entry for entry in entries if entry not in near]
+        last_pass, expanded = self.trials.passes + MOST_PASSES, list[Changes]()
+
+        def unexpanded() -> Changes | None:
+            """Sets that miss by the very same amount are the same to this clue."""
+            done = {self.miss(changes, clue).rank for changes in [self.best, *expanded]}
+            left = [one for one, miss in near_misses.items() if miss.rank not in done and miss is not BROKEN]
+            return min(left, key=lambda changes: near_misses[changes].rank, default=None)
+
+        yield self._extended(self.best, near, clue)
+        for change in self.best:
+            own = [entry for entry in entries if entry in near or entry.name == change.entry.name]
+            yield self._extended(_without(self.best, change), own, clue)
+        for rival in _varied(self.rivals)[1:3]:
+            yield self._extended(rival, near, clue)
+        reached = self.miss(self.best, clue).rank
+        while (closest := unexpanded()) is not None and near_misses[closest].rank < PROMISING * reached:
+            reached = near_misses[closest].rank
+            expanded.append(closest)
+            yield self._extended(closest, near, clue)
+        yield self._extended(self.best, far, clue)
+        yield self._fits(near_misses, clue)
+        # Removing one of two bugs can leave the distance as large as before, or larger.
+        yield self._extended(self.best, near, clue, slack=1)
+        expanded.clear()
+        for _ in range(MOST_ROUNDS):
+            if self.trials.passes > last_pass or (closest := unexpanded()) is None:
+                return
+            expanded.append(closest)
+            yield self._extended(closest, near, clue)
+            if len(expanded) <= 3:
+                yield self._extended(closest, far, clue)
+                yield self._fits({one: miss for one, miss in near_misses.items() if one[:-1] == closest}, clue)
+
+    def _extended(self, changes: Changes, entries: list[Entry], clue: Clue, slack: int = 0) -> Iterator[Changes]:
+        """With one more change. While the prompt's length is off, only a change that helps with that is tried."""
+        gap, named = self.trials.gap(changes, clue), names(changes)
+        for entry in entries if len(changes) < MOST_CHANGES else ():
+            if not entry.stacks if entry.name in named else len(named) == MOST_BUGS:
+                continue
+            guesses = []
+            with suppress(Exception), self.trials.run(changes) as run:  # An entry may not suit this model.
+                guesses = list(entry.guesses(Scene(run, clue.seen)))
+            self.tried |= {entry.name} if guesses else set()
+            for guess in guesses:
+                if time.monotonic() > self.deadline:
+                    raise OutOfTime
+                more = (*changes, Change(entry, tuple(guess.items())))
+                if more[-1] not in changes and self.trials.gap(more, clue) <= max(gap - 1, 0) + slack:
+                    yield more
+
+    def _fits(self, near_misses: dict[Changes, Miss], clue: Clue) -> Iterator[Changes]:
+        """Each entry's closest guess is tuned, and so is each change in hand."""
+        closest: dict[Entry, Changes] = {}
+        for changes in sorted(near_misses, key=lambda changes: near_misses[changes].rank):
+            if changes and changes[-1].entry.fit and not near_misses[changes].gap:
+                closest.setdefault(changes[-1].entry, changes)
+        in_hand = [(*_without(self.best, change), change) for change in self.best if change.entry.fit]
+        for *rest, change in [*in_hand, *list(closest.values())[:FITTED]]:
+            yield from ((*rest, fit) for fit in fitted(change, partial(self._residual, tuple(rest), clue)))
+
+    def _residual(self, rest: Changes, clue: Clue, change: Change) -> Array:
+        """One flat image cannot tell a mean from a deviation, so the clues that called for a change count too."""
+        return np.concatenate([self.miss((*rest, change), one).residual for one in [*self.telling, clue]])
+
+
+def _bears_on(entry: Entry, clue: Clue) -> bool:
+    if clue.facet in _BEFORE:
+        return entry.stages[0] in _BEFORE[clue.facet]
+    if clue.facet == "odds":
+        return entry.level not in ("choices", "text")
+    if clue.facet == "choices" and clue.seen.answer and not clue.seen.answer.top:
+        return entry.level != "text"
+    return entry.level == clue.facet
+
+
+def _without(changes: Changes, change: Change) -> Changes:
+    return tuple(other for other in changes if other != change)
+
+
+def _varied(rivals: list[Changes]) -> list[Changes]:
+    """The first few, with the first of each set of names ahead of the others."""
+    firsts = {frozenset(names(changes)): changes for changes in reversed(rivals)}.values()
+    return sorted(rivals, key=lambda changes: changes not in firsts)[:KEPT]

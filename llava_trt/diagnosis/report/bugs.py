@@ -1,0 +1,37 @@
+"""What the search for the bug found, in words."""
+
+from llava_trt.diagnosis.measurements import Bug, Measurements
+from llava_trt.diagnosis.wording import count, listed
+
+
+def wrong(found: Measurements, bug: Bug) -> str:
+    if bug.rivals:
+        either = " or it ".join([bug.description, *bug.rivals.values()])
+        return f"Either the engine {either}. Its output is the same each way, so we cannot tell which. {proof(found)}"
+    also = f" It fits as well that it {listed(bug.also, 3, 'or')}." if bug.also else ""
+    return f"The engine {bug.description}.{also} {proof(found)}"
+
+
+def proof(found: Measurements) -> str:
+    assert found.search
+    bug, several = found.search.bugs[0], len(found.search.bugs) > 1
+    rows, of, close = bug.reproduces.rows, bug.reproduces.of, bug.reproduces.within_rounding
+    changed = f"With {'all that we found' if several else 'that'} done to it, transformers"
+    gives = "answer" if found.answered else "values"
+    text = f"{changed} gives the engine's {gives} on {rows:,} of {count(of, 'prompt')} that the search did not use."
+    if found.search.whole:
+        return text
+    own = f", as it does on {count(bug.probes, 'plainer prompt')} of our own" * bool(bug.probes)
+    return f"{text} It matches the engine up to rounding on {close or 'none'} of them{own}, so more may be wrong."
+
+
+def unnamed(found: Measurements) -> str:
+    """What was ruled out, if something is left that has no name."""
+    search = found.search
+    if search is None or search.whole:
+        return ""
+    rest = "the rest of the difference" if search.bugs else "the engine"
+    if search.out_of_time:
+        return f"The search for a bug that reproduces {rest} ran out of time. Raise --search-seconds."
+    tried = f" These were tried: {listed(search.ruled_out, len(search.ruled_out))}." * bool(search.ruled_out)
+    return f"No known kind of bug was shown to reproduce {rest}.{tried}"
