@@ -23,6 +23,22 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def real_search():
+    """Hundreds of tests plant a fault, and searching for each would take an hour. Ask for `searching` to have it."""
+    from llava_trt.diagnosis.bugs import naming
+
+    with pytest.MonkeyPatch.context() as patch:
+        real = naming.name_bugs
+        patch.setattr(naming, "name_bugs", lambda *_: {})
+        yield real
+
+
+@pytest.fixture
+def searching(real_search, monkeypatch):
+    monkeypatch.setattr("llava_trt.diagnosis.bugs.naming.name_bugs", real_search)
+
+
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """`checkpoints(name)` is the folder of one of `tiny.RECIPES` or `tiny_others.RECIPES`. Copy it to change it."""

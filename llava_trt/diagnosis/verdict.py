@@ -99,14 +99,10 @@ def _with_bugs(causes: list[Cause], bugs: list[Bug], whole: bool) -> list[Cause]
         alone = len(home.stages) == 1 and sum(holds(home, other) for other in bugs) == 1
         restored = home.restored if alone else None
         made = [index for index in dict.fromkeys(bug.flips + home.reproduced * alone) if index not in (restored or ())]
-        named.append(
-            replace(
-                home, stage=span[0], stages=in_order(span), restored=restored, reproduced=made, fix=bug.fix, bug=bug
-            )
-        )
-    others = [
-        cause for cause in causes if not any(holds(cause, bug) for bug in bugs) or (cause.stages[1:] and not whole)
-    ]
+        narrowed = replace(home, stage=span[0], stages=in_order(span), restored=restored, reproduced=made)
+        named.append(replace(narrowed, fix=bug.fix, bug=bug))
+    wider = [] if whole else [cause for cause in causes if cause.stages[1:]]
+    others = [cause for cause in causes if cause in wider or not any(holds(cause, bug) for bug in bugs)]
     return sorted(named, key=lambda cause: -cause.cost) + others
 
 

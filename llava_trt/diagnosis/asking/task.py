@@ -40,7 +40,7 @@ class Task:
         elif self.requests.cases:
             cases = self.requests.cases
         else:
-            style = self.style or default_style(reference.facts.benchmark_prompt, self.data)
+            style = self.style or default_style(reference.profile.facts.benchmark_prompt, self.data)
             chat_only = subject and not subject.raw_prompts and get_style(style).frame
             cases = benchmark_cases(self.questions, "llava-chat" if chat_only else style)
         if subject is None or "pipeline" in subject.shows:

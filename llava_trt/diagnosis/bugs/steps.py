@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 from PIL import Image, ImageOps
+from torch import Tensor
 
-Tensor = torch.Tensor
 Turns = Sequence[tuple[str, Sequence[str | bytes]]]
 """Each role with its texts and image files."""
 # Private-use characters, which stand for a user's text and the two ends in a template's outline.

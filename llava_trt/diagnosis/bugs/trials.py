@@ -13,10 +13,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
 from llava_trt.diagnosis.bugs.entries import Changes, Level
 from llava_trt.diagnosis.bugs.sightings import Sighting
-from llava_trt.diagnosis.bugs.steps import Prepared, Run, Tensor
+from llava_trt.diagnosis.bugs.steps import Prepared, Run
 from llava_trt.dtypes import Array
 
 Facet = Literal["input_ids", "pixel_values", "image_embeds", "odds", "choices", "text"]

@@ -34,16 +34,14 @@ def bug_report(found: Measurements) -> str:
     assert found.search
     named, flips = found.search.bugs, sum(len(bug.flips) for bug in found.search.bugs)
     lines = [f"### Output differs from transformers' for {_text(found.reference)}", ""]
-    lines += [
-        f"With greedy decoding, {len(found.flips):,} of {count(found.rows, 'answer')} differ.",
-        "",
-    ] * found.answered
+    if found.answered:
+        lines += [f"With greedy decoding, {len(found.flips):,} of {count(found.rows, 'answer')} differ.", ""]
     for bug in named:
         lines += [f"- {_text(bugs.wrong(found, bug))}", f"  - Suggested fix: {_text(bug.fix)}"]
         for place in bug.tokens:
             ours, theirs = (_text(" ".join(piece for run in place for piece in run[side])) for side in (0, 1))
             lines.append(f"  - transformers has the tokens {ours} where the engine has {theirs}")
-    lines += ["", f"This accounts for {count(flips, 'changed answer')}."] * bool(flips)
+    lines += ["", f"This accounts for {count(flips, 'changed answer')}."] if flips else []
     lines += ["", f"To see it with transformers alone, run `python {SCRIPT_FILE}` beside `{SCRIPT_STEPS_FILE}` and"]
     lines += [f"`{SCRIPT_DATA_FILE}`, which holds one request with its image.", "", f"- Engine: {_text(found.engine)}"]
     for side, facts in found.environment.items():

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
 from llava_trt.diagnosis.bugs.catalogue.image import has_images
 from llava_trt.diagnosis.bugs.entries import Parameters, Scene, entry, grid
-from llava_trt.diagnosis.bugs.steps import Run, Tensor
+from llava_trt.diagnosis.bugs.steps import Run
 
 _POSITIONS_FIX = "Give each token, and each row of an image, the position after the one before it."
 _ROPE_FIX = "Take rope_theta and the rope scaling from the text config in config.json, and convert the model again."

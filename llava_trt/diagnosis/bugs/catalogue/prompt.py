@@ -128,9 +128,9 @@ def _token_joints(scene: Scene) -> Iterator[Parameters]:
     for left, right in list(dict.fromkeys(pairwise(ours)))[: 4 * MOST_SPECIALS]:
         if left == EDGE and right in added:
             yield {"left": ("",), "old": pieces([right]), "right": (), "new": ()}
-        for new in insertions:
+        for one in insertions:
             if left in added and (left == EDGE or right in added or left == run.image_id):
-                yield {"left": pieces([left]), "old": (), "right": pieces([right]) if left != EDGE else (), "new": new}
+                yield {"left": pieces([left]), "old": (), "right": pieces([right]) if left != EDGE else (), "new": one}
 
 
 def _tokens_in_words(left: tuple[str, ...], old: tuple[str, ...], right: tuple[str, ...], new: tuple[str, ...]) -> str:

@@ -4,15 +4,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from llava_trt.diagnosis.bugs.catalogue.language import SCALES
 from llava_trt.diagnosis.bugs.entries import Parameters, Scene, entry, grid
-from llava_trt.diagnosis.bugs.steps import Run, Tensor
+from llava_trt.diagnosis.bugs.steps import Run
 from llava_trt.diagnosis.wording import quoted
 
 _PENALTY_FIX = "Turn off the engine's default penalty, or take it from generation_config.json."
 _DECODE_FIX = "Decode the whole reply with the checkpoint's tokenizer, with skip_special_tokens=True."
-_SCOPES = {"": {}, " on the reply's tokens only": {"reply_only": True}, " on the last 64 tokens": {"last": 64}}
+_SCOPES: dict[str, dict[str, Any]] = {
+    "": {},
+    " on the reply's tokens only": {"reply_only": True},
+    " on the last 64 tokens": {"last": 64},
+}
 
 
 def _roundest_first(low: int, high: int, step: int) -> list[float]:
