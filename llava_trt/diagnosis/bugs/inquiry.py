@@ -153,7 +153,8 @@ class Inquiry:
         for case in self._unused[:PROOF_ROWS]:
             if time.monotonic() > self._deadline and len(proof.rows) > LEAST_NEEDED:
                 break
-            proof.rows[seen := self.witness.sighting(case)] = test(seen)
+            seen = self.witness.sighting(case)
+            proof.rows[seen] = test(seen)
         for name in names(proof.changes):
             if needed := self._needed(proof, name, self._witnesses(proof, name, results)):
                 proof.needed[name] = needed

@@ -31,7 +31,12 @@ def name_bugs(study: Study, seconds: float) -> dict[str, str]:
         if not all(witness.trials.miss((), clue).passes for clue in control):
             study.found.skip(f"{SEARCH}, since plain transformers does not give the reference's reply to these prompts")
             return {}
-        return _search(witness, rows, seconds)
+        try:
+            return _search(witness, rows, seconds)
+        except Exception as error:  # It runs models that we have never seen, and the diagnosis so far must not be lost.
+            study.found.search = None
+            study.found.skip(f"{SEARCH}, which failed ({type(error).__name__}: {error})")
+            return {}
     study.found.skip(f"{SEARCH}, which has to run the reference in transformers")
     return {}
 

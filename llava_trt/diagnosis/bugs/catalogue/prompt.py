@@ -144,13 +144,15 @@ def _tokens_in_words(left: tuple[str, ...], old: tuple[str, ...], right: tuple[s
 def edit_tokens(
     run: Run, left: tuple[str, ...], old: tuple[str, ...], right: tuple[str, ...], new: tuple[str, ...]
 ) -> None:
-    def letters(pieces: tuple[str, ...]) -> str:  # A character for each token, so that str.replace can do the work.
-        return "".join(chr(run.tokenizer.convert_tokens_to_ids(piece) + 1 if piece else 0) for piece in pieces)
+    def letters(pieces: tuple[str, ...], edge: str = "") -> str:
+        """A character for each token, so that str.replace can do the work."""
+        return "".join(chr(run.tokenizer.convert_tokens_to_ids(piece) + 2) if piece else edge for piece in pieces)
 
     def edited(token_ids: list[int]) -> list[int]:
-        text = "".join(chr(token + 1) for token in [EDGE, *token_ids, EDGE])
-        text = text.replace(letters(left + old + right), letters(left + new + right))
-        return [ord(letter) - 1 for letter in text.strip("\0")]
+        text = "\0" + "".join(chr(token + 2) for token in token_ids) + "\1"
+        before, after = letters(left, "\0"), letters(right, "\1")
+        text = text.replace(before + letters(old) + after, before + letters(new) + after)
+        return [ord(letter) - 2 for letter in text[1:-1]]
 
     run.after("tokens", edited)
 
