@@ -84,7 +84,7 @@ def judge(found: Measurements) -> Judged:
 
 
 def _with_bugs(causes: list[Cause], bugs: list[Bug], whole: bool) -> list[Cause]:
-    """A bug narrows the cause that holds it. If more is wrong, a wider cause also stays as it is."""
+    """A bug narrows the cause that holds it. A span is only an inference, so it stays only if more is wrong."""
 
     def holds(cause: Cause, bug: Bug) -> bool:
         return not set(cause.stages).isdisjoint([*bug.stages, *LANGUAGE_STAGES * ("language" in bug.stages)])
@@ -101,8 +101,9 @@ def _with_bugs(causes: list[Cause], bugs: list[Bug], whole: bool) -> list[Cause]
         made = [index for index in dict.fromkeys(bug.flips + home.reproduced * alone) if index not in (restored or ())]
         narrowed = replace(home, stage=span[0], stages=in_order(span), restored=restored, reproduced=made)
         named.append(replace(narrowed, fix=bug.fix, bug=bug))
-    wider = [] if whole else [cause for cause in causes if cause.stages[1:]]
-    others = [cause for cause in causes if cause in wider or not any(holds(cause, bug) for bug in bugs)]
+    spans = [cause for cause in causes if cause.stages[1:]]
+    others = [cause for cause in causes if cause not in spans and not any(holds(cause, bug) for bug in bugs)]
+    others += [] if whole else spans
     return sorted(named, key=lambda cause: -cause.cost) + others
 
 

@@ -86,6 +86,8 @@ def _bugs(inquiry: Inquiry, proof: Proof) -> list[Bug]:
             if name not in names(rival)
             for change in rival
             if change.entry.name not in names(proof.changes)
+            # Two ways to the same tokens are one bug.
+            and not change.entry.stages == own[0].entry.stages == ("prompt",)
         ]
         values = [change for change in differing if change.entry.name == name and not change.entry.stacks]
         description = " and ".join(change.description() for change in own)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from functools import wraps
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -161,6 +162,7 @@ class Trials:
         def remembered(owner: Any, name: str, kept: _Recent, context: Hashable) -> None:
             right = getattr(owner, name)
 
+            @wraps(right)  # generate reads its signature.
             def call(*arguments: Any, **keywords: Any) -> Any:
                 key = context, _digest([arguments, keywords])
                 return copy.copy(kept.made(key, lambda: _slim(right(*arguments, **keywords))))

@@ -106,6 +106,8 @@ def choices(study: Study) -> None:
         margin = margins(own, got, study.reference.text_of).margin or 0
         sure = all(noise.judge(lead_at(own, step) / 2) == "fault" for step in range(len(own.top)))
         same_steps = len(own.top) == len(got.top) and noise.judge(logit_gap(own.top, got.top)) == "noise"
+        if not (got.token_ids or same_steps) and "\ufffd" in own.text + got.text:
+            continue  # A broken character hides where the tokens part, and the odds may differ there.
         span: Span = ("sampling",) if got.token_ids else ("sampling", "detokenize")
         if sure and same_steps and not got.token_ids and _plain_settings(study):
             span = ("detokenize",)

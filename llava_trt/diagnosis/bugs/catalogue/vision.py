@@ -66,7 +66,7 @@ def change_strategy(run: Run, strategy: str) -> None:
 )
 def drop_last_patch(run: Run) -> None:
     def rolled(_module: Any, _inputs: Any, output: Any) -> None:
-        output.hidden_states = tuple(states.roll(1, 1) for states in output.hidden_states)
+        output.hidden_states = tuple(states if states is None else states.roll(1, 1) for states in output.hidden_states)
 
     run.enter_context(run.tower.register_forward_hook(rolled))
 
@@ -90,12 +90,12 @@ def change_norm(run: Run, norm: str, added: bool) -> None:
     module = run.tower.get_submodule(norm)
 
     def normed(_module: Any, _inputs: Any, output: Any) -> None:
-        output.hidden_states = tuple(map(module, output.hidden_states))
+        output.hidden_states = tuple(states if states is None else module(states) for states in output.hidden_states)
 
     if added:
         run.enter_context(run.tower.register_forward_hook(normed))
     else:
-        run.set(module, "forward", lambda states: states)
+        run.set(module, "forward", lambda states: states.contiguous())
 
 
 @entry(
