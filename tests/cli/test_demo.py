@@ -18,7 +18,7 @@ def test_the_demo_answers_and_compares_and_can_run_again(cli, checkpoints, tmp_p
     assert re.search(
         r"DRIFT: .*\nWhat is wrong: The engine's language model .*\nWhat it costs: .*\nWhat to do: ", first.out
     )
-    assert "Cause: language" in (tmp_path / "int4" / "report.html").read_text()
+    assert "Fault: language" in (tmp_path / "int4" / "report.html").read_text()
     assert cli(*arguments).out == first.out
 
     questions = [question.rows[0] for question in load_questions(tmp_path / "questions.tsv")]

@@ -60,7 +60,7 @@ def test_a_full_temporary_folder_is_named_and_fails_only_once(tmp_path, monkeypa
     with Path("/dev/full").open("r+b") as full:
         monkeypatch.setattr("tempfile.TemporaryFile", lambda: full)
         with pytest.raises(UserError, match="TMPDIR"):
-            ImageStore(tmp_path)._store(b"picture", "row 1")
+            ImageStore(tmp_path).store(b"picture", "row 1")
 
 
 def test_any_command_cleans_up_when_it_is_terminated(cli, monkeypatch):

@@ -147,7 +147,7 @@ def test_only_a_name_can_be_sent_to_workers(models, data):
 
 def test_one_prompt_is_not_spread(cli, tmp_path):
     done = cli("diagnose", tmp_path, "--prompt", "hello", "-o", tmp_path / "report", "--ray", "local")
-    assert (done.status, "--prompt is one" in done.err) == (2, True)
+    assert (done.status, "not to --prompt" in done.err) == (2, True)
 
 
 def test_without_ray_only_its_flags_are_refused(data, tmp_path):

@@ -16,6 +16,7 @@ from llava_trt.diagnosis.report.junit import junit
 from llava_trt.diagnosis.report.markdown import markdown
 from llava_trt.diagnosis.report.summary import result
 from llava_trt.diagnosis.verdict import judge
+from llava_trt.diagnosis.wording import printable
 from tests.diagnosis.test_requests import CAT, DOG, image, jsonl, url, user
 from tests.diagnosis.test_verdict import check, flip, measured
 
@@ -99,8 +100,10 @@ def test_the_page_shows_where_each_pair_of_replies_parts(page, quantised):
     for one in found["flipped"]:
         card, parting = page.locator(f".flip:has(.note:text-is('prompt {one['index']}'))"), one["parting"]
         for side in ("reference", "engine"):
-            assert card.locator(f"samp.{side}").text_content() == one[side]["text"]
-            assert card.locator(f"samp.{side} mark").text_content() == one[side]["text"][parting["same_text"] :]
+            assert card.locator(f"samp.{side}").text_content() == printable(one[side]["text"])
+            assert card.locator(f"samp.{side} mark").text_content() == printable(
+                one[side]["text"][parting["same_text"] :]
+            )
             chosen = card.locator(f".share.{side}.chosen").text_content().strip()
             assert float(chosen.rstrip("%")) == pytest.approx(100 * parting[side][side], abs=0.06)
         assert one["engine"]["text"].startswith(one["reference"]["text"][: parting["same_text"]])

@@ -165,7 +165,7 @@ def test_every_request_is_checked_with_the_files_that_it_has(diagnose, checkpoin
     write_dump(tmp_path, planted(checkpoint, "a bilinear resize"), {"3": REQUESTS["one"]}, without=["pixel_values"])
     result = diagnose(tmp_path)
     assert (result["flips"], spans(result)) == (0, ["image preprocess vision projector"])
-    assert "row 3" in result["causes"][0]["evidence"]
+    assert "prompt 3" in result["causes"][0]["evidence"]
     assert "pixel_values in 1 request without that file" in result["not_checked"]
 
 

@@ -1,5 +1,7 @@
 """The rules of evidence: agreement is measured, every flip is accounted for, and an error is not a finding."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import transformers
@@ -11,6 +13,7 @@ from eval.faults import named
 from llava_trt.diagnosis.checks import tensors
 from llava_trt.diagnosis.recording import input_steps
 from llava_trt.diagnosis.recording.distances import margins
+from llava_trt.diagnosis.recording.sides import Unavailable
 from llava_trt.diagnosis.recording.survey import Answer
 from llava_trt.diagnosis.report import summary
 from llava_trt.diagnosis.subjects.advice import advice_for
@@ -20,9 +23,10 @@ from tests.diagnosis.test_verdict import check, flip, measured
 
 def test_rows_that_the_engine_has_no_room_for_are_differences(bench):
     lengths = sorted(row["prompt_tokens"] for row in _prompt_lengths(bench))
+    over = sum(length >= lengths[0] + 2 for length in lengths)
     found = bench.diagnose(Subject(bench.engine(max_seq_len=lengths[0] + 2), bench.checkpoint()))
-    assert (found["verdict"], found["rows"], found["flips"]) == ("inconclusive", 8, 6)
-    assert "6 rows did not fit" in " ".join(found["summary"])
+    assert (found["verdict"], found["rows"], found["flips"]) == ("inconclusive", 8, over)
+    assert f"{over} rows did not fit" in " ".join(found["summary"])
 
 
 def _prompt_lengths(bench):
@@ -119,12 +123,12 @@ def test_a_staged_reference_that_parts_from_plain_generate_blames_nobody(bench, 
     assert "plain generate" in " ".join(found["summary"])
 
 
-def test_record_only_measures_the_floor_that_the_same_flags_ask_for_later(bench, questions, tmp_path, reference_loads):
+def test_record_only_measures_the_floor_that_the_same_flags_ask_for_later(bench, questions, tmp_path, monkeypatch):
     flags = {"traces": tmp_path, "dtype": "float16", "limit": 1, "max_new_tokens": 2}
     llava_trt.diagnose(bench.checkpoint(), questions, record_only=True, **flags)
-    reference_loads.clear()
+    monkeypatch.setattr("llava_trt.diagnosis.reference.checkpoint.load", Mock(side_effect=Unavailable("Not here.")))
     found = llava_trt.diagnose(bench.checkpoint(), questions, backend="onnx", **flags)
-    assert (found["verdict"], reference_loads) == ("match", [])
+    assert found["verdict"] == "match"
 
 
 def test_advice_names_only_what_would_change_something(bench):

@@ -64,7 +64,7 @@ def with_another_token(bench):
     def prompt(right):
         def tokenize(*inputs):
             made = right(*inputs)
-            return replace(made, token_ids=(*made.token_ids[:-1], 70))
+            return made if inputs[0].raw else replace(made, token_ids=(*made.token_ids[:-1], 70))
 
         return tokenize
 

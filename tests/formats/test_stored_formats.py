@@ -61,6 +61,9 @@ def test_measurements_are_judged_as_they_were():
     assert (stored["verdict"], len(stored["flipped"])) == ("drift", 1)
     for name, value in stored.items():
         if name in ("causes", "flipped"):
-            assert [{key: new[key] for key in old} for old, new in zip(value, result[name], strict=True)] == value
+            # Causes come by their cost, and advice is prose, which may be reworded.
+            by_stage = (sorted(items, key=lambda item: item.get("stage", "")) for items in (value, result[name]))
+            for old, new in zip(*by_stage, strict=True):
+                assert {key: new[key] for key in old} | {"fix": ""} == old | {"fix": ""}
         elif name != "summary":
             assert result[name] == value

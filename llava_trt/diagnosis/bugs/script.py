@@ -7,6 +7,7 @@ import base64
 import inspect
 import json
 import re
+from itertools import islice
 from typing import Any
 
 from llava_trt.diagnosis.asking.settings import SCRIPT_DATA_FILE, SCRIPT_FILE, SCRIPT_STEPS_FILE
@@ -18,6 +19,7 @@ from llava_trt.diagnosis.bugs.witness import Witness
 _IMPORTS = {
     r"copy\.": "import copy",
     r"\bio\.": "import io",
+    r"itertools": "import itertools",
     r"\bre\.": "import re",
     r"ImageOps": "from PIL import ImageOps",
     r"Image\.": "from PIL import Image",
@@ -81,8 +83,8 @@ def _data(witness: Witness, changes: Changes, seen: Sighting) -> dict[str, Any]:
         model = run.model
         if "stale-image" in names(changes):
             sizes = [run.open(part).size for _, parts in request.turns for part in parts if isinstance(part, bytes)]
-            same = (next((old for old in run.earlier if run.open(old).size == size), b"") for size in sizes)
-            earlier = [run.earlier[0], *filter(None, same)]
+            same = [old for old in run.earlier if run.open(old).size in sizes]
+            earlier = list(dict.fromkeys([*islice(run.earlier, 8), *same[:8]]))
     return {
         "format_version": 1,
         "checkpoint": witness.study.found.reference,

@@ -1,6 +1,7 @@
 """Between the file and the picture that the image processor gets."""
 
 import io
+import itertools
 
 from PIL import ExifTags, Image
 
@@ -131,15 +132,17 @@ def drop_images(run: Run, kept: str) -> None:
     "stale-image",
     "image batching",
     "file",
-    lambda by_size: "answers about the first image that it was sent" + " of the same size" * by_size,
+    lambda by_size, nth: "answers about an earlier request's image" + " of the same size" * by_size,
     "Key the image cache by a digest of the pixels, or turn it off.",
-    grid(has_images, by_size=[True, False]),
+    grid(has_images, by_size=[True, False], nth=range(8)),
 )
-def reuse_image(run: Run, by_size: bool) -> None:
+def reuse_image(run: Run, by_size: bool, nth: int) -> None:
+    """Requests are sent several at once, so any of the first few may have come first."""
     read = run.open
 
     def stale(file: bytes) -> Image.Image:
         image = read(file)
-        return next((old for old in map(read, run.earlier) if old.size == image.size or not by_size), image)
+        alike = (old for old in map(read, run.earlier) if old.size == image.size or not by_size)
+        return next(itertools.islice(alike, nth, None), image)
 
     run.set(run, "open", stale)
