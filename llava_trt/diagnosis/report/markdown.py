@@ -1,6 +1,7 @@
 """The result as a comment on a pull request."""
 
 import re
+from itertools import chain
 from typing import Any
 
 from llava_trt.diagnosis.asking.settings import SCRIPT_DATA_FILE, SCRIPT_FILE, SCRIPT_STEPS_FILE
@@ -39,7 +40,7 @@ def bug_report(found: Measurements) -> str:
     for bug in named:
         lines += [f"- {_text(bugs.wrong(found, bug))}", f"  - Suggested fix: {_text(bug.fix)}"]
         for place in bug.tokens:
-            ours, theirs = (_text(" ".join(piece for run in place for piece in run[side])) for side in (0, 1))
+            ours, theirs = (_text(" ".join(chain(*side))) for side in list(zip(*place, strict=True))[:2])
             lines.append(f"  - transformers has the tokens {ours} where the engine has {theirs}")
     lines += ["", f"This accounts for {count(flips, 'changed answer')}."] if flips else []
     lines += ["", f"To see it with transformers alone, run `python {SCRIPT_FILE}` beside `{SCRIPT_STEPS_FILE}` and"]
