@@ -41,7 +41,7 @@ class Bench:
     def diagnose(self, subject: Subject, output: Path | None = None, **keywords: Any) -> dict[str, Any]:
         reference = self._reference(subject.reference)
         data = self.questions[reference.facts.reads_images]
-        keywords = {"reference": reference, "max_new_tokens": 4, **subject.keywords, **keywords}
+        keywords = {"reference": reference, "max_new_tokens": 4, "search_seconds": 0, **subject.keywords, **keywords}
         return llava_trt.diagnose(subject.model, data, output, **keywords)
 
     def engine(self, source: Path | None = None, **options: Any) -> Any:

@@ -1,0 +1,114 @@
+"""Naming the bug: a sample of eval/bug_bench.py's examination, and what a report then holds."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from eval.bug_bench import BugBench, named_bugs
+from eval.bug_cases import cases
+from eval.bug_server import serving
+from eval.planted_bugs import BUGS
+from llava_trt import diagnose
+from llava_trt.diagnosis.bugs import search
+from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.report import summary
+from llava_trt.diagnosis.verdict import judge
+
+pytestmark = pytest.mark.usefixtures("searching")
+CASES = {case.name: case for case in cases()}
+
+
+@pytest.fixture(scope="module")
+def examiner(tmp_path_factory):
+    return BugBench(tmp_path_factory.mktemp("bugs"))
+
+
+def test_each_kind_in_the_catalogue_is_planted_by_the_examiner():
+    assert {entry.name for entry in search.ENTRIES} == {name for bug in BUGS.values() for name in bug.names}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "EXIF ignored + the reply is stripped",
+        "the template's system turn lost + a minimum length",
+        "BGR from OpenCV + the final norm applied at the tap",
+        "an image takes one position",
+    ],
+)
+def test_bugs_behind_a_plain_server_are_named(examiner, name):
+    outcome = examiner.run(CASES[name])
+    assert (outcome.mark, outcome.result["unexplained"]) == ("named and reproduced", 0)
+    assert outcome.result["search"]["requests"] <= 32
+
+
+def test_a_value_that_no_guess_has_is_fitted(examiner):
+    outcome = examiner.run(replace(CASES["another RoPE base"], parameters=({"base": 73_000},)))
+    assert [bug["description"] for bug in named_bugs(outcome.result)] == ["uses a RoPE base of 73000"]
+
+
+def test_two_bugs_with_the_same_output_are_both_named_and_neither_claimed(examiner):
+    (cause,) = examiner.run(CASES["logits scaled"]).result["causes"]
+    assert (cause["bug"], set(cause["candidates"])) == (None, {"logit-scale", "logprob-temperature"})
+
+
+def test_a_bug_outside_the_catalogue_gets_no_name(examiner, tmp_path):
+    outcome = examiner.run(CASES["the reply in lower case"], tmp_path)
+    assert (outcome.mark, named_bugs(outcome.result)) == ("unnamed", [])
+    assert "stripped-space" in outcome.result["search"]["ruled_out"]
+    assert not (tmp_path / "reproduce.py").exists()
+
+
+def test_the_search_keeps_to_its_time(examiner):
+    result = examiner.run(CASES["a damaged decoder layer"], search_seconds=0.5).result
+    assert (result["search"]["out_of_time"], named_bugs(result)) == (True, [])
+    assert "--search-seconds" in " ".join(result["summary"])
+
+
+@pytest.mark.parametrize(("name", "seconds"), [("healthy quiz in float32", 300), ("two BOS tokens", 0)])
+def test_no_search_runs_for_a_healthy_server_or_with_no_time(examiner, name, seconds):
+    assert examiner.run(CASES[name], search_seconds=seconds).result["search"] is None
+
+
+def test_a_shown_tensor_is_fitted_directly(bench):
+    def shifted(right):
+        class Shifted:
+            def __getattr__(self, name):
+                return getattr(right, name)
+
+            def __call__(self, image):
+                pixels = right(image)
+                return replace(pixels, values=pixels.values * 1.25 + 0.1)
+
+        return Shifted()
+
+    result = bench.diagnose(bench.replaced(preprocess=shifted), search_seconds=60)
+    assert [bug["name"] for bug in named_bugs(result)] == ["normalisation"]
+
+
+def test_one_prompt_is_enough(examiner):
+    checkpoint = examiner.checkpoint("quiz")
+    with serving(CASES["two BOS tokens"].engine(checkpoint)) as url:
+        result = diagnose(url, prompt="what is this", reference=checkpoint, dtype="float32", max_new_tokens=4)
+    assert [(bug["name"], bug["reproduces"]["of"]) for bug in named_bugs(result)] == [("prompt-tokens", 3)]
+
+
+def test_the_report_shows_the_bugs_and_its_script_reproduces_them(examiner, tmp_path, page):
+    result = examiner.run(CASES["a bilinear resize + two BOS tokens"], tmp_path).result
+    assert "resizes images with the bilinear filter" in " ".join(result["summary"][:7])
+    assert "bilinear" in (tmp_path / "bug-report.md").read_text()
+
+    page.goto((tmp_path / "report.html").as_uri())
+    assert [cell.strip() for cell in page.locator(".tokens .differs").all_text_contents()] == ["", "<s>"]
+    assert page.locator("figure.crop img").count() == 2
+
+    blocked = "import runpy, sys; sys.modules['llava_trt'] = None; runpy.run_path('reproduce.py')"
+    printed = subprocess.run([sys.executable, "-c", blocked], cwd=tmp_path, capture_output=True, text=True, check=True)
+    plain, changed, engine = (line.partition(":")[2].strip() for line in printed.stdout.splitlines())
+    assert plain != changed == engine
+
+    saved = Measurements.model_validate_json((tmp_path / "measurements.json").read_text())
+    assert summary.result(saved, judge(saved))["causes"] == json.loads(json.dumps(result["causes"]))
