@@ -463,7 +463,7 @@ def _minimum(engine: Engine, tokens: int) -> None:
     engine.scores = scores
 
 
-@bug("a forced first token", "sampling", "forced-tokens", "llava", token=["<s>", "Ġthe", "Ġanswer"])
+@bug("a forced first token", "sampling", "forced-tokens", "llava", token=["<s>", "A", "x"])
 def _forced(engine: Engine, token: str) -> None:
     def scores(logits: Tensor, _: list[int], reply: list[int]) -> Tensor:
         return logits if reply else logits.where(torch.arange(len(logits)) == token_id(engine, token), -torch.inf)
