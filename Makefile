@@ -16,7 +16,7 @@ test-gpu: .venv/.installed-dev
 
 test-peers: .venv/.installed-dev
 	$(BIN)/python eval/llama_build.py
-	$(BIN)/pytest -q -s -m peers tests/peers
+	$(BIN)/pytest -q -s -m peers tests
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

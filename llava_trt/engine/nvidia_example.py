@@ -1,7 +1,7 @@
 """What NVIDIA's multimodal example does between its two engines: it assembles the prompt in a way of its own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenizers import Tokenizer
 
@@ -45,6 +45,23 @@ def runs_nvidia_example(model: Model) -> bool:
     return isinstance(vision, VisionEngine) and vision.files.from_nvidia_example and _has_language_engine(model)
 
 
+def as_nvidia_runs_it(model: Model) -> Model:
+    """With the runner's prompt, for the requests that the runner takes. Any other model is returned as it is."""
+    if not (runs_nvidia_example(model) and (theirs := nvidia_prompter(model))):
+        return model
+    ours = model.pipeline.prompt
+
+    def prompt(conversation: Conversation, layouts: Sequence[TileLayout]) -> Prompt:
+        return (theirs if _runner_takes(conversation) else ours)(conversation, layouts)
+
+    return replace(model, pipeline=replace(model.pipeline, prompt=prompt))
+
+
+def _runner_takes(conversation: Conversation) -> bool:
+    one_turn = [message.role for message in conversation.messages] == ["user"]
+    return one_turn and len(conversation.images) == 1 and not (conversation.raw or conversation.continue_final)
+
+
 def nvidia_prompter(model: Model, early: bool | None = None) -> stages.Prompter | None:
     """The runner's prompt stage, or None where it has no single one for this model.
 
@@ -82,8 +99,8 @@ class _RunnerPrompter:
     frame: _Frame
 
     def __call__(self, conversation: Conversation, layouts: Sequence[TileLayout]) -> Prompt:
-        roles, vision, frame = [message.role for message in conversation.messages], self.vision, self.frame
-        if roles != ["user"] or len(layouts) != 1 or conversation.raw or conversation.continue_final:
+        vision, frame = self.vision, self.frame
+        if not _runner_takes(conversation):
             raise UserError("NVIDIA's runner takes one image and one question. Leave out other images and messages.")
         texts = [part for part in conversation.messages[0].parts if isinstance(part, str)]
         question = "\n".join(texts).replace(f"{vision.placeholder}\n", "").replace(vision.placeholder, "")

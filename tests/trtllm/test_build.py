@@ -220,6 +220,9 @@ def test_nvidias_two_engines_run_within_their_own_limits(
         assert not language.capabilities & {Capability.INJECT_TEXT_ROWS, Capability.PROMPT_LOGITS}
         assert "only image rows are injected" in caplog.text
         assert "no prompt logits" in caplog.text
+        found = llava_trt.diagnose(model, prompt="hi", images=[tiny.picture()], max_new_tokens=2)
+        (cause,) = found["causes"]
+        assert (cause["stage"], "NVIDIA's runner" in cause["fix"], "<s>" in cause["evidence"]) == ("prompt", True, True)
         with pytest.raises(UserError, match=r"32 image rows.*--max_multimodal_len of 32 times"):
             model.generate("compare", [tiny.picture(0), tiny.picture(1)])
     own_engine(max_seq_len=3000)

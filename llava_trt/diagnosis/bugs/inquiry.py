@@ -35,9 +35,11 @@ class Proof:
     rivals: list[Changes] = field(default_factory=list)
     """Other sets that reproduce those as well."""
 
+    used_rows_hold: bool = False
+
     @property
     def whole(self) -> bool:
-        return _mostly(self.rows.values())
+        return _mostly(self.rows.values()) if self.rows else self.used_rows_hold
 
 
 def _mostly(results: Iterable[bool]) -> bool:
@@ -155,6 +157,8 @@ class Inquiry:
                 break
             seen = self.witness.sighting(case)
             proof.rows[seen] = test(seen)
+        used = [clue for case in self.used for clue in clues_in(self.witness.sighting(case), "file")]
+        proof.used_rows_hold = not proof.rows and all(self.trials.miss(proof.changes, clue).passes for clue in used)
         for name in names(proof.changes):
             if needed := self._needed(proof, name, self._witnesses(proof, name, results)):
                 proof.needed[name] = needed

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -23,6 +22,7 @@ from llava_trt.diagnosis.subjects.protocol import Query, Subject
 from llava_trt.engine.load import load
 from llava_trt.engine.manifest import Source
 from llava_trt.engine.model import Model, is_custom
+from llava_trt.engine.nvidia_example import as_nvidia_runs_it, nvidia_prompter, runs_nvidia_example
 from llava_trt.errors import UserError
 from llava_trt.language.request import Capability
 from llava_trt.options import LoadOptions
@@ -34,11 +34,18 @@ _SHOWN_BY = {
     Capability.TAPS: "decoder_layers",
 }
 
+_NVIDIAS_PROMPT = (
+    "NVIDIA's runner assembles a prompt of its own. Make its pre_prompt and post_prompt from the checkpoint's chat "
+    "template, and tokenize post_prompt with add_special_tokens=False."
+)
+
 
 class PipelineSubject(Subject):
     def __init__(self, model: Model | str | os.PathLike[str], options: LoadOptions, scratch: Store) -> None:
         keywords = options.model_dump(exclude_unset=True) | {"allow_failed_check": True}
-        holder = Holder(model if isinstance(model, Model) else partial(load, model, **keywords))
+        holder = Holder(
+            as_nvidia_runs_it(model) if isinstance(model, Model) else lambda: as_nvidia_runs_it(load(model, **keywords))
+        )
         self.side = Side("engine", holder, scratch)
         self.known_answers: Mapping[Case, Answer] = {}
         """Those that a cluster has given."""
@@ -62,6 +69,9 @@ class PipelineSubject(Subject):
         precision = facts.precision
         self.dtype, self.vision_dtype, self.embeds_dtype = precision.dtype, precision.vision_dtype, facts.embeds_dtype
         self.max_seq_len, self.advice = facts.max_seq_len, advice_for(model)
+        self._prompted_by_nvidia = runs_nvidia_example(model) and nvidia_prompter(model) is not None
+        if self._prompted_by_nvidia:
+            self.raw_prompts, self.advice = False, {**self.advice, "prompt": _NVIDIAS_PROMPT}
         self.rounds_activations = bool(facts.settings.weights)
         points = set(INPUT_POINTS)
         inner = {shown for capability, shown in _SHOWN_BY.items() if capability in facts.capabilities}
@@ -71,6 +81,9 @@ class PipelineSubject(Subject):
         self.takes = frozenset({*points, *forced, "requests", "output_ids", "sampling"})
         if getattr(model.pipeline.vision, "holds_projector", False):
             self.join_tower_and_projector()
+
+    def notes(self) -> list[str]:
+        return ["The engines were given the prompt that NVIDIA's runner assembles."] * self._prompted_by_nvidia
 
     def join_tower_and_projector(self) -> None:
         """What passes between the two is not the reference's tower output, so it is neither shown nor taken."""
