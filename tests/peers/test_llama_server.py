@@ -11,7 +11,7 @@ from tests.peers.conftest import MODEL, llama_server
 from tests.stand_ins.json_server import Refusal, json_server
 from tests.support.shared_data import shared
 
-pytestmark = pytest.mark.peers
+pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("searching")]
 
 QUESTIONS = "questions/mmbench_dev_en_circular.tsv"
 # Its JPEG decoder and its resize are real differences from transformers.
