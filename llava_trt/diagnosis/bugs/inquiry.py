@@ -98,6 +98,8 @@ class Inquiry:
 
     def _ladder(self) -> Iterator[probes.Probe]:
         yield from probes.WORDS
+        if (frame := self.used[0].conversation()).messages[1:]:  # Its turns have joints that one turn lacks.
+            yield probes.Probe("words", frame=frame)
         if any(case.conversation().images for case in self.used):
             square, strip = (
                 len(self.trials.prepared((), Sighting(probes.with_images(tiled)[0].case(0), 1)).token_ids)

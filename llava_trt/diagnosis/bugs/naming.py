@@ -54,10 +54,11 @@ def _search(witness: Witness, rows: list[Case], seconds: float) -> dict[str, str
         inquiry = Inquiry(witness, rows, seconds, tick)
         proof = inquiry.run()
         bugs = _bugs(inquiry, proof) if proof.needed else []
+    kept = {name for rival in inquiry.search.rivals for name in names(rival)}
     study.found.search = SearchResult(
         bugs=bugs,
         whole=bool(bugs) and proof.whole and len(proof.needed) == len(names(proof.changes)),
-        ruled_out=sorted(inquiry.search.tried - {name for rival in inquiry.search.rivals for name in names(rival)}),
+        ruled_out=[] if inquiry.out_of_time else sorted(inquiry.search.tried - kept),
         out_of_time=inquiry.out_of_time,
         requests=witness.requests,
         seconds=round(time.monotonic() - start, 1),

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
@@ -26,16 +26,21 @@ _COLOURS = ((200, 60, 30), (20, 90, 210), (150, 220, 40), (90, 30, 160))
 _FILLER = "Rivers run to the sea, trains stop at stations, and bakers rise early in the morning. "
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Probe:
     level: Level
     picture: Callable[[int], ImageFile] | None = None
     padding: int = 0
+    frame: Conversation | None = None
+    """A user's request, whose other turns are kept."""
 
     def case(self, version: int) -> Case:
         images = (self.picture(version),) if self.picture else ()
         message = Message("user", (*images, _FILLER * self.padding + _QUESTIONS[version]))
-        return prompt_case(Conversation((message,)), "probe", NEW_TOKENS)
+        if self.frame is None:
+            return prompt_case(Conversation((message,)), "probe", NEW_TOKENS)
+        turns = tuple(message if turn.role == "user" else turn for turn in self.frame.messages)
+        return prompt_case(replace(self.frame, messages=turns), "probe", NEW_TOKENS)
 
 
 WORDS = [Probe("words"), Probe("words", padding=4)]

@@ -90,7 +90,8 @@ class Search:
     def _rounds(self, clue: Clue, near_misses: dict[Changes, Miss]) -> Iterator[Iterable[Changes]]:
         """Ever less likely candidates. `near_misses` holds the results of the rounds before."""
         entries = [entry for entry in ENTRIES if _bears_on(entry, clue)]
-        near = [entry for entry in entries if entry.level == clue.level]
+        reached = self.miss(self.best, clue)
+        near = [entry for entry in entries if entry.level == clue.level or (entry.stacks and reached.gap)]
         far = [entry for entry in entries if entry not in near]
         last_pass, expanded = self.trials.passes + MOST_PASSES, list[Changes]()
 
@@ -106,9 +107,8 @@ class Search:
             yield self._extended(_without(self.best, change), own, clue)
         for rival in _varied(self.rivals)[1:3]:
             yield self._extended(rival, near, clue)
-        reached = self.miss(self.best, clue).rank
-        while (closest := unexpanded()) is not None and near_misses[closest].rank < PROMISING * reached:
-            reached = near_misses[closest].rank
+        while (closest := unexpanded()) is not None and _promising(near_misses[closest], reached):
+            reached = near_misses[closest]
             expanded.append(closest)
             yield self._extended(closest, near, clue)
         yield self._extended(self.best, far, clue)
@@ -155,6 +155,10 @@ class Search:
     def _residual(self, rest: Changes, clue: Clue, change: Change) -> Array:
         """One flat image cannot tell a mean from a deviation, so the clues that called for a change count too."""
         return np.concatenate([self.miss((*rest, change), one).residual for one in [*self.telling, clue]])
+
+
+def _promising(miss: Miss, before: Miss) -> bool:
+    return miss.gap < before.gap or miss.rank < PROMISING * before.rank
 
 
 def _bears_on(entry: Entry, clue: Clue) -> bool:

@@ -61,7 +61,7 @@ class Miss:
 
     @property
     def rank(self) -> float:
-        return (self.size + bool(self.gap)) * (1 + math.log2(1 + self.gap))
+        return (self.size + bool(self.gap)) * (1 + math.log2(1 + self.gap) / 10)
 
 
 BROKEN = Miss(int(FAR), np.array([FAR]))
@@ -154,7 +154,7 @@ class Trials:
                 return np.zeros(0)
             logits = run.raw(run.logits(prepared, seen.reply))
             compare = _odds if facet == "odds" else _choices
-            return compare(run, prepared.token_ids, seen, logits) / self._tolerances["odds"]
+            return compare(run, prepared.token_ids, seen, logits) / self._tolerances[facet]
 
     def _remember(self, run: Run, changes: Changes) -> None:
         tower, logits = _of(changes, "vision", "projector"), run.logits

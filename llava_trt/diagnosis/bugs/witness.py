@@ -14,9 +14,12 @@ from llava_trt.diagnosis.bugs.sightings import Sighting, Spelling
 from llava_trt.diagnosis.bugs.steps import Run
 from llava_trt.diagnosis.bugs.trials import TENSORS, Trials
 from llava_trt.diagnosis.checks.study import Study, shown_before
+from llava_trt.diagnosis.recording.distances import shared_steps
 from llava_trt.diagnosis.recording.sides import torch_model
+from llava_trt.diagnosis.reference import probes
 from llava_trt.dtypes import Array
 from llava_trt.engine.model import Model
+from llava_trt.numerics.floor import NOISE_MULTIPLE
 
 # Two libraries' resizes by the same filter differ by up to one step of 255.
 PIXEL_TOLERANCE = 5e-3
@@ -94,5 +97,17 @@ class Witness:
         return {
             "pixel_values": PIXEL_TOLERANCE,
             "image_embeds": FLOOR_MULTIPLE * (tower.relative.value if tower else PIXEL_TOLERANCE),
-            "odds": FLOOR_MULTIPLE * max(study.probe_floor.value, study.floors.logit_noise.value),
+            "odds": NOISE_MULTIPLE * max(self._typical_rounding(), study.floors.logit_noise.minimum),
+            "choices": FLOOR_MULTIPLE * max(study.probe_floor.value, study.floors.logit_noise.value),
         }
+
+    def _typical_rounding(self) -> float:
+        """By the search's own measure. The most that rounding moves any one logit would hide a wrong token."""
+        study, sizes = self.study, [0.0]
+        cases = probes.standard(study.reference)
+        exact, rough = (probes.answers(side, cases) for side in (study.reference.side, study.floors.side))
+        for own, other in ((exact[case], rough[case]) for case in cases if exact[case].top and rough[case].top):
+            steps = shared_steps(own, other)
+            differences = np.array(own.top[:steps]) - np.array(other.top[:steps])
+            sizes.append(float(np.sqrt(differences.var(axis=1).mean())))
+        return max(sizes)
