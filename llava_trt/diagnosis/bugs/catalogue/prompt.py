@@ -125,12 +125,18 @@ def _token_joints(scene: Scene) -> Iterator[Parameters]:
         yield {"left": (), "old": pieces([token]), "right": (), "new": ()}
     spaces = [run.tokenizer.tokenize(space)[-1:] for space in (" ", "\n", "\n\n")]
     insertions = [tuple(new) for new in ([run.tokenizer.bos_token], [run.tokenizer.eos_token], *spaces) if any(new)]
-    for left, right in list(dict.fromkeys(pairwise(ours)))[: 4 * MOST_SPECIALS]:
-        if left == EDGE and right in added:
-            yield {"left": ("",), "old": pieces([right]), "right": (), "new": ()}
-        for one in insertions:
-            if left in added and (left == EDGE or right in added or left == run.image_id):
-                yield {"left": pieces([left]), "old": (), "right": pieces([right]) if left != EDGE else (), "new": one}
+    if ours[1] in added:
+        yield {"left": ("",), "old": pieces(ours[1:2]), "right": (), "new": ()}
+    joints = []
+    for at, (left, right) in enumerate(pairwise(ours)):
+        if left == EDGE:
+            joints.append((("",), tuple[str, ...]()))
+        elif right in added - {EDGE} or left == run.image_id:
+            joints.append((pieces([left]), pieces([right])))
+        elif right != EDGE and ours[at + 2] in added - {EDGE} and run.tokenizer.decode([right]).isspace():
+            joints.append((pieces([left]), pieces(ours[at + 1 : at + 3])))
+    for before, after in list(dict.fromkeys(joints))[:MOST_SPECIALS]:
+        yield from ({"left": before, "old": (), "right": after, "new": one} for one in insertions)
 
 
 def _tokens_in_words(left: tuple[str, ...], old: tuple[str, ...], right: tuple[str, ...], new: tuple[str, ...]) -> str:
