@@ -11,6 +11,7 @@ from llava_trt.numerics.floor import NOISE_MULTIPLE, is_near_tie
 
 Verdict = Literal["match", "noise", "drift", "inconclusive"]
 Status = Literal["agrees", "drifts", "unclear", "not checked", "absent"]
+MOST_ANSWERS = 0.9
 _PATHS = LANGUAGE_STAGES[1:]
 
 
@@ -103,7 +104,8 @@ def _with_bugs(causes: list[Cause], bugs: list[Bug], whole: bool) -> list[Cause]
         named.append(replace(narrowed, fix=bug.fix, bug=bug))
     spans = [cause for cause in causes if cause.stages[1:]]
     others = [cause for cause in causes if cause not in spans and not any(holds(cause, bug) for bug in bugs)]
-    others += [] if whole else spans
+    telling = [bug for bug in bugs if bug.reproduces.rows >= MOST_ANSWERS * bug.reproduces.of]
+    others += [] if whole else [span for span in spans if not any(holds(span, bug) for bug in telling)]
     return sorted(named, key=lambda cause: -cause.cost) + others
 
 

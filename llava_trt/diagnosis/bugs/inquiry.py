@@ -127,7 +127,7 @@ class Inquiry:
     def _prove(self) -> Proof:
         proof = self._test()
         for _ in range(MOST_RETRIES):  # A row that fails may show one more bug, or a better value. It is then used.
-            failed = next((seen for seen, passed in proof.rows.items() if not passed), None)
+            failed = next((seen for seen, passed in proof.rows.items() if not passed and self._far_off(seen)), None)
             if failed is None or any(clue.facet != "text" for clue in self._unsolved):
                 break
             with suppress(OutOfTime):
@@ -138,6 +138,11 @@ class Inquiry:
                     continue
             break
         return proof
+
+    def _far_off(self, seen: Sighting) -> bool:
+        """Just over rounding, no change could shrink the difference enough to count."""
+        misses = (self.trials.miss(self.search.best, clue) for clue in clues_in(seen, "file"))
+        return any(miss.gap or miss.size > SHRINK for miss in misses)
 
     def _test(self) -> Proof:
         search, proof = self.search, Proof(self.search.best)

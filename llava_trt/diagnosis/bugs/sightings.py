@@ -34,6 +34,14 @@ class Sighting:
         ]
         return Request(turns, conversation.continue_final)
 
+    def says(self, text: str) -> bool:
+        """A server that continues a turn may repeat its start, and may drop the space after it."""
+        said, conversation = self.answer.text if self.answer else None, self.case.conversation()
+        if said is None or not conversation.continue_final:
+            return said == text
+        start = "".join(part for part in conversation.messages[-1].parts if isinstance(part, str))
+        return text.lstrip() in (said.lstrip(), said.removeprefix(start).lstrip())
+
     @property
     def stopped(self) -> bool:
         return self.whole and not self.guessed and len(self.reply) < self.budget

@@ -136,7 +136,7 @@ class Trials:
                 if reply[-1] != token or token in run.ends:
                     break
             texts = _texts(run, run.generate(prepared, seen.budget, reply[: seen.budget]), False)
-            return seen.answer.text if seen.answer and seen.answer.text in texts else texts[0]
+            return seen.answer.text if seen.answer and any(map(seen.says, texts)) else texts[0]
 
     def measure(self, changes: Changes, clue: Clue) -> Array:
         seen, facet = clue.seen, clue.facet
@@ -149,7 +149,7 @@ class Trials:
                 return _relative(ours.float().cpu().numpy().ravel(), seen.shown[facet]) / self._tolerances[facet]
             assert seen.answer
             if facet == "text":
-                return np.array([FAR * (seen.answer.text not in _texts(run, seen.reply, seen.stopped))])
+                return np.array([FAR * (not any(map(seen.says, _texts(run, seen.reply, seen.stopped))))])
             if facet == "odds" and not seen.answer.top:
                 return np.zeros(0)
             logits = run.raw(run.logits(prepared, seen.reply))
