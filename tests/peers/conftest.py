@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from llava_trt.cores import usable_cores
+
 EVAL = Path(__file__).parents[2] / "eval"
 sys.path.append(str(EVAL))
 
@@ -28,5 +30,6 @@ def llama_server(build, kind="f16", exact_prompt=False):
     """Yield the URL of SmolVLM-256M on one of the builds. With `exact_prompt`, EXACT runs transformers' token ids."""
     flags = ("--chat-template-file", str(EVAL / "smolvlm_llama.jinja")) if exact_prompt else ()
     flags += ("-c", "16384") if build == STOCK else ()  # It cuts each image into 17 tiles.
-    with launcher.llama_server(str(gguf(kind)), str(build / "llama-server"), str(gguf("mmproj")), 2, flags) as url:
+    files = map(str, (gguf(kind), build / "llama-server", gguf("mmproj")))
+    with launcher.llama_server(*files, usable_cores(), flags) as url:
         yield url
