@@ -35,6 +35,7 @@ _SETTINGS = {
     "GGML_NATIVE": "ON",
     **dict.fromkeys(("LLAMA_OPENSSL", "LLAMA_USE_PREBUILT_UI", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES"), "OFF"),
 }
+_PROGRAMS = ("llama-server", "llama-quantize", "llama-imatrix")
 _SLICING_LINES = ("output.append(hparams, slices", "output.grid_x", "output.grid_y")
 
 
@@ -59,7 +60,7 @@ def _fetch() -> None:
 def _compile(target: Path) -> None:
     build = ROOT / "build"
     _run("cmake", "-S", SOURCE, "-B", build, *(f"-D{name}={value}" for name, value in _SETTINGS.items()))
-    _run("cmake", "--build", build, "-j", os.cpu_count(), "--target", "llama-server", "llama-quantize")
+    _run("cmake", "--build", build, "-j", os.cpu_count(), "--target", *_PROGRAMS)
     shutil.copytree(build / "bin", unfinished := ROOT / "unfinished", symlinks=True, dirs_exist_ok=True)
     unfinished.rename(target)
 

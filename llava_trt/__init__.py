@@ -17,7 +17,7 @@ _PUBLIC = {
     "Reply": "language.reply",
     "Subject": "diagnosis.subjects.protocol",
     "UserError": "errors",
-    "build": "engine.build",
+    "build": "calibration.build",
     "check_subject": "diagnosis.contract",
     "convert": "checkpoint.convert",
     "diagnose": "diagnosis.run",

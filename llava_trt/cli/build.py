@@ -3,15 +3,18 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 
+from llava_trt.calibration.options import CalibrationOptions
 from llava_trt.cli.flags import BuildFlags, JsonFlag
 from llava_trt.cli.output import Status, note, say, say_json, say_table
 from llava_trt.options import BuildOptions
 
 if TYPE_CHECKING:
     from llava_trt.backends.base import BuildSettings
-    from llava_trt.engine.manifest import Measurement, SelfCheck
+    from llava_trt.engine.manifest import Calibration, Measurement, SelfCheck
+
+CalibrationFlags = Annotated[CalibrationOptions, Parameter(name="*", group=Group("Calibration"), show_default=False)]
 
 
 def run(
@@ -21,6 +24,7 @@ def run(
     output: Annotated[Path, Parameter(name=("--output", "-o"))],
     as_json: JsonFlag = False,
     options: BuildFlags = BuildOptions(),  # noqa: B008  (frozen)
+    calibration: CalibrationFlags = CalibrationOptions(),  # noqa: B008
 ) -> Status:
     """Build an engine folder from a checkpoint, and check it against transformers.
 
@@ -31,20 +35,38 @@ def run(
     output
         The engine folder to write.
     """
-    from llava_trt.engine.build import build
+    from llava_trt.calibration.build import build
     from llava_trt.engine.manifest import read_manifest
 
-    folder = build(model, output, **options.model_dump(exclude_unset=True))
+    folder = build(
+        model, output, **options.model_dump(exclude_unset=True), **calibration.model_dump(exclude_unset=True)
+    )
     manifest = read_manifest(folder)
-    check = manifest.self_check
+    check, calibrated = manifest.self_check, manifest.calibration
     if as_json:
-        say_json({"engine": str(folder), **manifest.settings.model_dump(), "self_check": check.model_dump()})
+        records = manifest.model_dump(include={"self_check", "calibration"})
+        say_json({"engine": str(folder), **manifest.settings.model_dump(), **records})
     else:
         say(f"Engine: {folder} ({manifest.settings.backend}, {sum(manifest.files.values()) / 1e6:,.0f} MB)")
         _show(check)
-    if meaning := _meaning(check, manifest.settings):
+    if calibrated:
+        (note if as_json else say)(_account(calibrated, manifest.files["decoder.weights"]))
+    elif meaning := _meaning(check, manifest.settings):
         (note if as_json else say)(meaning)
-    return Status.FAILED if check.status == "failed" else Status.DONE
+    return Status.FAILED if check.status == "failed" or (calibrated and not calibrated.within_budget) else Status.DONE
+
+
+def _account(calibration: "Calibration", nbytes: int) -> str:
+    held, narrow = calibration.held_back, sum(choice.bits == 4 for choice in calibration.plan.values())
+    requests = "texts of the model's own" if calibration.own_text else "requests"
+    lines = [
+        f"The decoder takes {nbytes / 1e6:,.0f} MB, with {narrow} of its {len(calibration.plan)} matrices at 4 bits.",
+        f"On {held.requests} {requests} that were held back, its mean KL from the original is {held.kl:.2g} "
+        f"(give or take {held.kl_error:.1g}), and {held.changed} of the replies change.",
+    ]
+    if not calibration.within_budget:
+        lines.append(f"That is over --max-kl {calibration.max_kl:g}. Raise it, or build without it and --weights.")
+    return "\n".join(lines)
 
 
 def _show(check: "SelfCheck") -> None:

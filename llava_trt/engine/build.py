@@ -4,10 +4,12 @@ import logging
 import os
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from llava_trt.backends.base import BuildSettings, get_backend
+from llava_trt.backends.onnx import backend as onnx_backend
 from llava_trt.checkpoint.reader import Checkpoint, read_checkpoint
 from llava_trt.checkpoint.source import locate
 from llava_trt.checkpoint.weights import EMBEDDINGS, NEWLINE
@@ -29,20 +31,22 @@ logger = logging.getLogger(__name__)
 
 
 def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **options: Any) -> Path:
-    """Build an engine from a hub id or a checkpoint folder, and return its folder.
+    """`llava_trt.build`, without calibration."""
+    plan, folder = prepare_build(model, output, validated(BuildOptions, options, "option"))
+    ensure_engine(plan, folder, mend=True)
+    return folder
 
-    The keywords are the flags of `llava-trt build`. An engine that fails its self-check is still written, so that it
-    can be diagnosed, and `load` refuses it.
-    """
-    chosen = validated(BuildOptions, options, "option")
+
+def prepare_build(
+    model: str | os.PathLike[str], output: str | os.PathLike[str], options: BuildOptions
+) -> tuple[BuildPlan, Path]:
     folder = real_folder(output)
     if is_engine(expanded(model)):
         raise UserError(f"{model} is already an engine. Build from a checkpoint folder or a hub id.")
-    name = choose_backend(chosen)
-    get_backend(name).check_build(chosen)
+    name = choose_backend(options)
+    get_backend(name).check_build(options)
     check_destination(folder)
-    ensure_engine(plan_build(locate(model, options=chosen), name, chosen), folder, mend=True)
-    return folder
+    return plan_build(locate(model, options=options), name, options), folder
 
 
 def ensure_engine(plan: BuildPlan, folder: Path, mend: bool = False) -> Manifest:
@@ -74,12 +78,15 @@ def ensure_engine(plan: BuildPlan, folder: Path, mend: bool = False) -> Manifest
 
 def write_engine(plan: BuildPlan, checkpoint: Checkpoint, settings: BuildSettings, folder: Path) -> Manifest:
     """Everything but the self-check."""
-    details = get_backend(plan.backend).build(checkpoint, settings, plan.options, folder)
+    write = partial(onnx_backend.build, rounded=plan.rounded) if plan.rounded else get_backend(plan.backend).build
+    details = write(checkpoint, settings, plan.options, folder)
     write_embeddings(folder, checkpoint.weights[EMBEDDINGS])
     if NEWLINE in checkpoint.weights:
         write_newline(folder, checkpoint.weights[NEWLINE])
     (folder / TOKENIZER_FILE).write_text(checkpoint.tokenizer.to_str(), encoding="utf-8")
     return Manifest(
+        format_version=2 if plan.calibration else 1,
+        calibration=plan.calibration,
         fingerprint=plan.fingerprint,
         source=Source.of(plan.source),
         settings=settings,
@@ -116,8 +123,9 @@ def _self_check(plan: BuildPlan, checkpoint: Checkpoint, manifest: Manifest, fol
     if check.status == "not_run":
         from llava_trt.engine.probe import record_probe
 
+        threads = getattr(plan.options, "threads", None)
         with progress("Recording transformers' results for the self-check"):
-            check = record_probe(checkpoint, manifest.settings, folder, getattr(plan.options, "threads", None))
+            check = record_probe(checkpoint, manifest.settings, folder, threads, plan.rounded)
     if check.status == "not_run" or get_backend(plan.backend).cannot_run(plan.options):
         return check
     given = plan.options.model_dump(include={"trtllm_python", "threads", "device"})

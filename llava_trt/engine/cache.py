@@ -20,7 +20,7 @@ from llava_trt.errors import UserError
 from llava_trt.storage import cache_dir, lock_file
 
 # The cache may be pointed at a folder that holds other things too, so nothing outside these is ever touched.
-_LISTED_BY_ENTRY = ("engines", "traces", "data", "scratch")
+_LISTED_BY_ENTRY = ("engines", "calibrations", "traces", "data", "scratch")
 _LISTED_WHOLE = ("checks", "digests", "tensorrt-timings")
 
 

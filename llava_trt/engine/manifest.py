@@ -13,11 +13,13 @@ from llava_trt.checkpoint.description import ModelDescription
 from llava_trt.checkpoint.source import CheckpointSource
 from llava_trt.engine.checksums import damaged_file
 from llava_trt.errors import UserError, first_line, validated
+from llava_trt.graphs.weight_plan import WeightPlan
 from llava_trt.options import CheckpointOptions, Frozen
 from llava_trt.storage import write_text
 
 MANIFEST_FILE = "llava-trt-engine.json"
-FORMAT_VERSION = 1
+# Version 2 adds `calibration`, and only an engine that has it is marked so.
+FORMAT_VERSION = 2
 _MAX_SIZE = 2**31
 _NOT_SIZES = ("placeholder_id", "resample")
 
@@ -54,8 +56,34 @@ class Source(Frozen):
         return cls(name=source.name, revision=source.revision, identity=source.identity, options=source.options)
 
 
+class HeldBack(Frozen):
+    """A decoder against its original weights, on requests that its rounding did not see."""
+
+    requests: int
+    changed: int
+    """The replies in which some token would differ."""
+    kl: float
+    """The mean over first tokens or over all tokens, whichever is larger."""
+    kl_error: float
+
+
+class Calibration(Frozen):
+    plan: WeightPlan
+    costs: dict[str, float]
+    """By product, in proportion to the KL that it is expected to add."""
+    source: str
+    """A digest of the checkpoint and the requests."""
+    own_text: bool
+    max_kl: float | None
+    held_back: HeldBack
+
+    @property
+    def within_budget(self) -> bool:
+        return self.max_kl is None or self.held_back.kl <= self.max_kl
+
+
 class Manifest(Frozen):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     fingerprint: str
     source: Source
     settings: BuildSettings
@@ -65,6 +93,7 @@ class Manifest(Frozen):
     files: dict[str, int]
     """The size of every other file, so that a truncated copy is caught before a runtime maps it."""
     self_check: SelfCheck
+    calibration: Calibration | None = None
 
 
 def is_engine(folder: Path) -> bool:
@@ -80,7 +109,8 @@ def listed_files(folder: Path) -> set[str]:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_text(folder / MANIFEST_FILE, manifest.model_dump_json(indent=1))
+    unused = None if manifest.calibration else {"calibration"}
+    write_text(folder / MANIFEST_FILE, manifest.model_dump_json(indent=1, exclude=unused))
 
 
 def read_manifest(folder: Path) -> Manifest:

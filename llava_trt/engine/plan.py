@@ -11,7 +11,9 @@ from llava_trt.backends.base import ENGINE_BACKENDS, BuildSettings, get_backend
 from llava_trt.backends.trtllm.language_engine import engine_settings
 from llava_trt.checkpoint.description import ModelDescription
 from llava_trt.checkpoint.source import CheckpointSource
+from llava_trt.engine.manifest import Calibration
 from llava_trt.errors import UserError
+from llava_trt.graphs.weight_plan import PlannedWeights
 from llava_trt.options import BackendName, BuildOptions
 
 DEFAULT_MAX_BATCH_SIZE = 8
@@ -34,10 +36,13 @@ class BuildPlan:
     backend: BackendName
     options: BuildOptions
     environment: dict[str, str]
+    calibration: Calibration | None = None
+    rounded: PlannedWeights | None = None
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint(self.source.identity, self._choices(), self.options.language_engine, self.environment)
+        parts = [self.source.identity, self._choices(), self.options.language_engine, self.environment]
+        return fingerprint(*parts, *([self.calibration.model_dump()] if self.calibration else []))
 
     def settings(self, description: ModelDescription) -> BuildSettings:
         positions, options = description.decoder.max_positions, self.options
@@ -59,6 +64,8 @@ class BuildPlan:
         if self.options.language_engine:
             defaults |= engine_settings(self.options.language_engine)
         given = self.options.model_dump(include=set(BuildSettings.model_fields), exclude_none=True)
+        if self.calibration:
+            given["weights"] = f"int{min(choice.bits for choice in self.calibration.plan.values())}"
         return defaults | given | {"backend": self.backend}
 
 

@@ -22,6 +22,7 @@ from llava_trt.engine import probe_inputs
 from llava_trt.engine.manifest import SelfCheck
 from llava_trt.engine.probe_file import Case, Floor, Header, Inputs, Probe, ask, sample_pixels, write_probe
 from llava_trt.errors import EngineError
+from llava_trt.graphs.weight_plan import PlannedWeights
 from llava_trt.language.request import LanguageRequest
 from llava_trt.language.sampling import Sampling
 from llava_trt.memory import NotEnoughMemoryError
@@ -36,11 +37,15 @@ LIKELIEST, SPREAD = 64, 1024
 
 
 def record_probe(
-    checkpoint: Checkpoint, settings: BuildSettings, folder: Path, threads: int | None = None
+    checkpoint: Checkpoint,
+    settings: BuildSettings,
+    folder: Path,
+    threads: int | None = None,
+    rounded: PlannedWeights | None = None,
 ) -> SelfCheck:
     for device in ("cuda", "cpu") if torch.cuda.is_available() else ("cpu",):
         try:
-            write_probe(folder, _Recorder(checkpoint, settings, device, threads).record())
+            write_probe(folder, _Recorder(checkpoint, settings, device, threads, rounded).record())
             return SelfCheck(status="pending", summary="The engine has not been compared with transformers yet.")
         except NotEnoughMemoryError as error:
             reason = error.shortage
@@ -54,7 +59,14 @@ def record_probe(
 
 
 class _Recorder:
-    def __init__(self, checkpoint: Checkpoint, settings: BuildSettings, device: str, threads: int | None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: BuildSettings,
+        device: str,
+        threads: int | None,
+        rounded: PlannedWeights | None,
+    ) -> None:
         self.settings = settings
         self.has_vision = checkpoint.description.vision is not None
         self.model = load_model(checkpoint, device=device)
@@ -68,7 +80,7 @@ class _Recorder:
         self.floors: dict[str, Floor | None] = {}
         # TensorRT-LLM rounds weights by its own scheme.
         foreign = settings.backend == "trtllm"
-        self.weights = None if foreign else settings.weights
+        self.weights = None if foreign else rounded or settings.weights
         self.foreign_rounding = {"language": str(settings.weights)} if foreign and settings.weights else {}
 
     def record(self) -> Probe:

@@ -9,6 +9,7 @@ from llava_trt.errors import UserError
 from llava_trt.graphs.builder import Graph
 from llava_trt.graphs.layers import QUICK_GELU_SLOPE, CachedAttention, Layers
 from llava_trt.graphs.quantize import pack, quantize, scheme_for
+from llava_trt.graphs.weight_plan import PlannedWeights, product_of
 
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level. The others dequantise the weights at every step.
 
@@ -16,7 +17,9 @@ _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level. The others dequantise the w
 class FusedLayers(Layers):
     dtype = "float32"
 
-    def __init__(self, graph: Graph, weights: Weights, stored_dtype: str, quantization: str | None = None) -> None:
+    def __init__(
+        self, graph: Graph, weights: Weights, stored_dtype: str, quantization: str | PlannedWeights | None = None
+    ) -> None:
         super().__init__(graph, weights, stored_dtype)
         self._quantization = quantization
 
@@ -25,16 +28,21 @@ class FusedLayers(Layers):
         if kind is None:
             return graph.op("com.microsoft.FusedMatMul", x, self.weight(*names), transB=1)
 
-        name, weight = "+".join(names), self.joined(names)
-        scheme = scheme_for(name, weight.shape[1], kind)
+        name, inputs = "+".join(names), self.weights.shapes[names[0]][1]
+        if isinstance(kind, PlannedWeights):  # Its scales were chosen among float16's values.
+            (scheme, quantized), scale_dtype = kind.load(product_of(names[0])), "float16"
+        else:
+            scheme, scale_dtype = scheme_for(name, inputs, kind), "float32"
+            quantized = quantize(self.joined(names), scheme)
+        if (gains := scheme.gains) is not None:
+            x = graph.op("Mul", x, graph.weights.add(f"{name}.gains", lambda: gains))
         if scheme.rotated:
             blocks = graph.reshape(x, 0, 0, -1, scheme.block)
             x = graph.reshape(graph.op("MatMul", blocks, graph.constant(scheme.rotation, "float32")), 0, 0, -1)
-        quantized = quantize(weight, scheme)
-        scales = cast_checked(quantized.scales, "float32", f"the weight {names[0]}", "")
+        scales = cast_checked(quantized.scales, scale_dtype, f"the weight {names[0]}", "")
         parts = [
             graph.weights.add(f"{name}.codes", lambda: pack(quantized.codes, scheme.bits)),
-            graph.weights.add(f"{name}.scales", lambda: scales),
+            graph.cast(graph.weights.add(f"{name}.scales", lambda: scales), scale_dtype, "float32"),
         ]
         if scheme.bits == 4:  # Eight bits use the operator's default, the middle code.
             parts.append(graph.weights.add(f"{name}.zeros", lambda: pack(quantized.zeros, scheme.bits)))
@@ -42,8 +50,8 @@ class FusedLayers(Layers):
             "com.microsoft.MatMulNBits",
             x,
             *parts,
-            N=len(weight),
-            K=weight.shape[1],
+            N=len(scales),
+            K=inputs,
             bits=scheme.bits,
             block_size=scheme.block,
             accuracy_level=_INT8_ARITHMETIC,

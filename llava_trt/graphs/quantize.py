@@ -1,8 +1,8 @@
-"""Block-wise weight quantisation, in the layout of ONNX Runtime's MatMulNBits. It needs no calibration data."""
+"""Block-wise weight quantisation, in the layout of ONNX Runtime's MatMulNBits."""
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,6 +22,8 @@ class Scheme:
 
     The runtime rounds inputs to int8 too, and otherwise one outlier would cost its whole block its precision.
     """
+    gains: Array | None = field(default=None, compare=False)
+    """What each input is multiplied by first. Only calibration finds these."""
 
     @functools.cached_property
     def rotation(self) -> Array:
@@ -107,6 +109,10 @@ def pack(codes: Array, bits: int) -> Array:
     return even[..., ::2] | (even[..., 1::2] << 4)
 
 
+def unpack(packed: Array, bits: int) -> Array:
+    return packed if bits == 8 else np.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:-1], -1)
+
+
 def round_trip(weight: Array, scheme: Scheme) -> Array:
     """The float32 weight that a quantised engine multiplies by, in effect."""
     return np.concatenate([rows for _, rows in restored_rows(quantize(weight, scheme), scheme, weight.shape[1])])
@@ -120,4 +126,5 @@ def restored_rows(quantized: Quantized, scheme: Scheme, inputs: int) -> Iterator
         blocks = quantized.codes[some].astype(np.float32)
         blocks -= quantized.zeros[some, :, None]
         blocks *= quantized.scales[some, :, None]
-        yield start, scheme.rotate(blocks).reshape(len(blocks), -1)[:, :inputs]
+        rows = scheme.rotate(blocks).reshape(len(blocks), -1)[:, :inputs]
+        yield start, rows if scheme.gains is None else rows * scheme.gains

@@ -11,6 +11,7 @@ from llava_trt.graphs.fused import FusedLayers
 from llava_trt.graphs.layers import Layers
 from llava_trt.graphs.portable import PortableLayers
 from llava_trt.graphs.vision import emit_projector, emit_tower
+from llava_trt.graphs.weight_plan import PlannedWeights
 from llava_trt.progress import progress
 
 
@@ -39,7 +40,7 @@ def write_decoder(
     dialects: Sequence[Dialect],
     dtype: str,
     max_seq_len: int,
-    quantization: str | None = None,
+    quantization: str | PlannedWeights | None = None,
 ) -> None:
     decoder = checkpoint.description.decoder
     with progress("Writing the decoder graphs", decoder.layers * len(_able(dialects, quantization))) as advance:
@@ -50,7 +51,7 @@ def write_decoder(
         _write(checkpoint, folder, "decoder", dialects, dtype, quantization, emit)
 
 
-def _able(dialects: Sequence[Dialect], quantization: str | None) -> list[Dialect]:
+def _able(dialects: Sequence[Dialect], quantization: str | PlannedWeights | None) -> list[Dialect]:
     """The portable dialect has no quantised operators."""
     return [dialect for dialect in dialects if dialect == "fused" or quantization is None]
 
@@ -61,7 +62,7 @@ def _write(
     part: Part,
     dialects: Sequence[Dialect],
     dtype: str,
-    quantization: str | None,
+    quantization: str | PlannedWeights | None,
     emit: Callable[[Layers], None],
 ) -> None:
     with (folder / f"{part}.weights").open("wb") as file:

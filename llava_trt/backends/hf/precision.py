@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -11,22 +12,36 @@ from llava_trt.backends.hf.anatomy import Anatomy, weights_of
 from llava_trt.backends.hf.families import VisionFamily, family_of
 from llava_trt.backends.hf.layerwise import casting_as_they_run, is_narrow, written_by
 from llava_trt.backends.hf.runtime import to_numpy
-from llava_trt.graphs.quantize import Quantized, Scheme, quantize, restored_rows, round_trip, scheme_for
+from llava_trt.graphs.quantize import Quantized, Scheme, quantize, restored_rows, scheme_for
+from llava_trt.graphs.weight_plan import HEAD_PRODUCT, PlannedWeights, modules_of, product_of
 from llava_trt.options import Quantization
+
+Rounding = Quantization | PlannedWeights | None
 
 
 def _quantized_linears(
-    model: Any, weights: Quantization | None, vision_weights: Quantization | None
-) -> Iterator[tuple[Any, Scheme]]:
-    """The layers that an engine quantises: the decoder's and the head, and those in the tower's blocks."""
+    model: Any, weights: Rounding, vision_weights: Quantization | None
+) -> Iterator[tuple[Any, Scheme, Quantized | None]]:
+    """The layers that an engine quantises: the decoder's and the head, and those in the tower's blocks.
+
+    A plan brings its own codes.
+    """
     layers = torch.nn.ModuleList(Anatomy(model).layers)
-    parents = [(layers, "", weights), (model.get_output_embeddings(), "lm_head", weights)]
+    parents = [(layers, "decoder.layers", weights), (model.get_output_embeddings(), HEAD_PRODUCT, weights)]
     if vision_weights and isinstance(family := family_of(model.config)(model), VisionFamily):
         parents.append((family.tower_blocks, "", vision_weights))
     for parent, prefix, kind in parents:
-        for name, module in parent.named_modules(prefix=prefix):
-            if kind and (matrix := _matrix_name(module)):
-                yield module, scheme_for(name, getattr(module, matrix).shape[1], kind)
+        modules = dict(parent.named_modules(prefix=prefix))
+        for name, module in modules.items():
+            if not (kind and (matrix := _matrix_name(module))):
+                continue
+            if not isinstance(kind, PlannedWeights):
+                yield module, scheme_for(name, getattr(module, matrix).shape[1], kind), None
+                continue
+            scheme, joined = kind.load(product := product_of(name))
+            start = sum(len(modules[other].weight) for other in takewhile(name.__ne__, modules_of(product)))
+            rows = slice(start, start + len(module.weight))
+            yield module, scheme, Quantized(*(part[rows].copy() for part in vars(joined).values()))
 
 
 def _matrix_name(module: Any) -> str:
@@ -36,16 +51,16 @@ def _matrix_name(module: Any) -> str:
     return "in_proj_weight" if hasattr(module, "in_proj_weight") else ""
 
 
-def dequantize(model: Any, weights: Quantization | None, vision_weights: Quantization | None) -> None:
+def dequantize(model: Any, weights: Rounding, vision_weights: Quantization | None) -> None:
     """Replace weights for good with the values that a quantised engine computes with."""
-    for linear, scheme in _quantized_linears(model, weights, vision_weights):
+    for linear, scheme, codes in _quantized_linears(model, weights, vision_weights):
         matrix = getattr(linear, _matrix_name(linear))
+        write = partial(_write_restored, codes or quantize(to_numpy(matrix), scheme), scheme)
         # A new parameter, so that an embedding table tied to the head keeps its values.
         if is_narrow(matrix):  # The rounded values need all of float32, and their codes only a byte each.
-            rounded = written_by(partial(_write_restored, quantize(to_numpy(matrix), scheme), scheme), matrix)
+            rounded = written_by(write, matrix)
         else:
-            values = torch.from_numpy(round_trip(to_numpy(matrix), scheme)).to(matrix)
-            rounded = torch.nn.Parameter(values, requires_grad=False)
+            write(rounded := torch.nn.Parameter(torch.empty_like(matrix), requires_grad=False))
         setattr(linear, _matrix_name(linear), rounded)
 
 
@@ -55,10 +70,10 @@ def _write_restored(quantized: Quantized, scheme: Scheme, target: torch.Tensor) 
 
 
 @contextmanager
-def int8_activations(model: Any, weights: Quantization | None, vision_weights: Quantization | None) -> Iterator[None]:
+def int8_activations(model: Any, weights: Rounding, vision_weights: Quantization | None) -> Iterator[None]:
     """Round each quantised layer's input to int8 in symmetric blocks, as ONNX Runtime does."""
     with ExitStack() as hooks:
-        for linear, scheme in _quantized_linears(model, weights, vision_weights):
+        for linear, scheme, _ in _quantized_linears(model, weights, vision_weights):
             hooks.enter_context(linear.register_forward_pre_hook(partial(_round_input, scheme)))
         yield
 
@@ -67,10 +82,11 @@ def _round_input(scheme: Scheme, _layer: Any, inputs: tuple[torch.Tensor]) -> to
     [values] = inputs
     width = values.shape[-1]
     rotation = torch.from_numpy(scheme.rotation).to(values.device)
-    padded = torch.nn.functional.pad(values.float(), (0, -width % scheme.block))
+    gains = torch.as_tensor(1.0 if scheme.gains is None else scheme.gains, device=values.device)
+    padded = torch.nn.functional.pad(values.float() * gains, (0, -width % scheme.block))
     blocks = padded.unflatten(-1, (-1, scheme.block)) @ rotation
     step = (blocks.abs().amax(dim=-1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).tiny)
-    return ((blocks / step).round() * step @ rotation).flatten(-2)[..., :width].to(values.dtype)
+    return (((blocks / step).round() * step @ rotation).flatten(-2)[..., :width] / gains).to(values.dtype)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from llava_trt import stages
 from llava_trt.backends.base import BuildSettings, Engine, Runtime, refuse_options
 from llava_trt.checkpoint.reader import Checkpoint
 from llava_trt.errors import UserError
+from llava_trt.graphs.weight_plan import PlannedWeights
 from llava_trt.language.scheduler import Scheduler
 from llava_trt.memory import require_memory
 from llava_trt.options import BuildOptions, DType, LoadOptions
@@ -32,11 +33,18 @@ def environment(options: BuildOptions) -> dict[str, str]:
     return {name: version(name) for name in ("onnx", "onnxruntime")}
 
 
-def build(checkpoint: Checkpoint, settings: BuildSettings, options: BuildOptions, folder: Path) -> dict[str, Any]:
+def build(
+    checkpoint: Checkpoint,
+    settings: BuildSettings,
+    options: BuildOptions,
+    folder: Path,
+    rounded: PlannedWeights | None = None,
+) -> dict[str, Any]:
     from llava_trt.graphs.write import write_decoder, write_vision
 
     write_vision(checkpoint, folder, ("fused", "portable"), settings.vision_dtype, settings.vision_weights)
-    write_decoder(checkpoint, folder, ("fused", "portable"), settings.dtype, settings.max_seq_len, settings.weights)
+    weights = rounded or settings.weights
+    write_decoder(checkpoint, folder, ("fused", "portable"), settings.dtype, settings.max_seq_len, weights)
     return {}
 
 

@@ -20,6 +20,8 @@ from llava_trt.diagnosis.subjects.runner import Runner
 from llava_trt.diagnosis.wording import amount
 from llava_trt.numerics.floor import NoiseFloor, first_gravest
 
+CURVE_TITLE = "Error by layer: {}"
+
 
 @dataclass(frozen=True)
 class Stack:
@@ -135,7 +137,7 @@ def _check_layers(study: Study, choices: list[Stack], drifts: bool) -> None:
     floors = [NoiseFloor.of_relative_error(error, stack.positions) for error in layer_distances(expected, rough)]
     study.found.curves.append(
         Curve(
-            title=f"Error by layer: {stack.name}",
+            title=CURVE_TITLE.format(stack.name),
             x_label="layer",
             y_label="worst row's error",
             series={"engine": list(enumerate(errors, stack.first))},

@@ -64,6 +64,7 @@ class PipelineSubject(Subject):
         """The checkpoint that it was made from."""
         self.weights_hidden = _weights_hidden(model)
         """Why that checkpoint's weights need not be the ones that run, if they need not."""
+        self.manifest, self.tiling = model.manifest, model.options.tiling
         self.has_callers_code = is_custom(model)
         self.name, self.label, self.environment = model.name, facts.label, facts.environment
         precision = facts.precision

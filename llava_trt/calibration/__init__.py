@@ -1,0 +1,1 @@
+"""Quantising with the error in view: `build --calibrate` and `--max-kl`."""

@@ -1,0 +1,63 @@
+"""Each request as the decoder sees it: the prompt's embeddings, and a reply."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from llava_trt.calibration.requests import REPLY_TOKENS
+from llava_trt.diagnosis.asking.cases import Case
+from llava_trt.dtypes import Array
+from llava_trt.language.request import LanguageRequest
+from llava_trt.language.sampling import Sampling
+from llava_trt.pipeline import Pipeline
+from llava_trt.progress import progress
+from llava_trt.storage import atomic_file
+
+# Requests are taken until they have both this many tokens and this many requests.
+ENOUGH = {"taught": (16_000, 12), "held-back": (8_000, 8)}
+
+
+@dataclass(frozen=True)
+class Sample:
+    embeds: Array  # [tokens, hidden]: the prompt, and the reply but for its last token
+    reply: Array
+
+    @property
+    def asked(self) -> slice:
+        """The positions whose logits give the reply."""
+        return slice(len(self.embeds) - len(self.reply), len(self.embeds))
+
+
+def record(
+    folder: Path, kind: str, cases: Sequence[Case], at_random: bool, draft: Callable[[], Pipeline]
+) -> list[Sample]:
+    """Those already in `folder` are kept."""
+    (tokens, requests), samples, total = ENOUGH[kind], list[Sample](), 0
+    with progress(f"Answering the {kind} requests", tokens) as advance:
+        for number, case in enumerate(cases):
+            if total >= tokens and number >= requests:
+                break
+            if not (path := folder / f"{kind}.{number}.safetensors").exists():
+                sample = _answer(draft(), case, number if at_random else None)
+                with atomic_file(path) as scratch:
+                    save_file(vars(sample), scratch)
+            samples.append(Sample(**load_file(path)))
+            total += len(samples[-1].embeds)
+            advance(len(samples[-1].embeds))
+    return samples
+
+
+def _answer(pipeline: Pipeline, case: Case, seed: int | None) -> Sample:
+    """Alone and uncached, so that the same request always gets the same reply."""
+    prompt, embeds = pipeline.prepare(case.conversation())
+    sampling = Sampling(
+        max_new_tokens=case.max_new_tokens or REPLY_TOKENS,
+        eos_token_ids=pipeline.sampling.eos_token_ids,
+        temperature=float(seed is not None),
+        seed=seed,
+    )
+    reply = pipeline.submit(LanguageRequest(prompt, embeds, sampling, bypass_cache=True)).result().token_ids
+    return Sample(np.concatenate([embeds, pipeline.embed(reply[:-1])]), np.array(reply))

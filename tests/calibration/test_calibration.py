@@ -1,0 +1,192 @@
+"""`build --calibrate` and `--max-kl`, on tiny models."""
+
+import json
+import shlex
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import llava_trt
+from eval import quiz
+from llava_trt.calibration import passes, requests, samples
+from llava_trt.calibration.choosing import Offer, choices_for, ladder
+from llava_trt.calibration.decoder import Layer
+from llava_trt.calibration.rounding import Evidence, Product
+from llava_trt.checkpoint.reader import read_checkpoint
+from llava_trt.checkpoint.source import locate
+from llava_trt.engine.manifest import read_manifest
+from llava_trt.graphs.quantize import Scheme, restored_rows, round_trip
+from llava_trt.graphs.weight_plan import HEAD_PRODUCT
+from llava_trt.numerics.metrics import kl_divergence
+from tests.support import tiny
+
+SMALL = {"max_seq_len": 256, "max_batch_size": 1}
+
+
+@pytest.fixture(autouse=True)
+def short_replies(monkeypatch):
+    monkeypatch.setattr(requests, "REPLY_TOKENS", 8)
+    monkeypatch.setattr(samples, "REPLY_TOKENS", 8)
+    monkeypatch.setattr(requests, "OWN_REPLY_TOKENS", 8)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return quiz.write_questions(tmp_path_factory.mktemp("data") / "questions.tsv", 24)
+
+
+@pytest.fixture
+def build(cli, checkpoints, data, tmp_path):
+    def run(*flags, name="engine", model="llava", calibrate=True):
+        flags += ("--calibrate", data) * calibrate
+        return cli("build", checkpoints(model), "-o", tmp_path / name, "--max-seq-len", 256, *flags)
+
+    return run
+
+
+def decoder_bytes(folder):
+    return (folder / "decoder.weights").stat().st_size
+
+
+@pytest.mark.parametrize("changes", [{}, {"model_type": "qwen2"}, {"model_type": "mistral", "sliding_window": 5}])
+def test_the_layers_compute_what_transformers_does(tmp_path, changes):
+    checkpoint = read_checkpoint(locate(str(tiny.text(tmp_path, **changes))))
+    decoder = checkpoint.description.decoder
+    x = embeds = torch.randn(12, decoder.hidden_size, generator=torch.Generator().manual_seed(0))
+    *layers, head = (Layer(checkpoint.weights, decoder, index) for index in range(decoder.layers + 1))
+    for layer in layers:
+        x = layer(x)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(inputs_embeds=embeds[None]).logits[0]
+    assert torch.allclose(head.norm(x) @ head.matrices[HEAD_PRODUCT].T, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("bits", "inputs"), [(4, 128), (8, 128), (4, 72)])
+def test_rounding_beats_the_nearest_value_on_inputs_that_it_did_not_see(bits, inputs):
+    draw = np.random.default_rng(0)
+    weight, mixing = (draw.standard_normal((rows, inputs), np.float32) for rows in (48, 16))
+    x = draw.standard_normal((1000, 16), np.float32) @ mixing + draw.standard_normal((1000, inputs), np.float32)
+    product = Product(torch.tensor(weight), Evidence(torch.tensor(x[:800]), torch.ones(800), torch.full((48,), 1 / 48)))
+    plain = Scheme(bits, 32, rotated=inputs % 32 == 0)
+    scheme = Scheme(bits, 32, plain.rotated, product.gains())
+    ours = np.concatenate([rows for _, rows in restored_rows(product.round(scheme)[0], scheme, inputs)])
+    errors = [np.square(x[800:] @ (rounded - weight).T).mean() for rounded in (ours, round_trip(weight, plain))]
+    assert errors[0] < 0.5 * errors[1]
+
+
+def test_the_ladder_spends_bytes_where_they_remove_most():
+    small, large = choices_for(32)
+
+    def offers(cost):
+        return [Offer(choice=small, nbytes=10, cost=cost), Offer(choice=large, nbytes=20, cost=0.1)]
+
+    rungs = ladder({"mild": offers(1), "touchy": offers(9), "exact": offers(0)})
+    assert [[name for name, choice in rung.plan.items() if choice == large] for rung in rungs] == [
+        [],
+        ["touchy"],
+        ["mild", "touchy"],
+    ]
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_a_calibrated_engine_is_checked_no_larger_and_nearer_the_original(build, models, tmp_path, kind):
+    built = build("--weights", kind, "--json")
+    assert (built.status, built.json["self_check"]["status"], built.json["weights"]) == (0, "passed", kind)
+    plain = models("llava", weights=kind, **SMALL)
+    # In a model this small, the padding before each tensor is most of the file.
+    assert decoder_bytes(tmp_path / "engine") <= decoder_bytes(plain.folder) + 13 * 4096
+
+    def logits(model):
+        asked = [model.generate("Which?", [tiny.picture(seed)], max_new_tokens=1, logits=True) for seed in range(8)]
+        return np.concatenate([reply.raw_logits for reply in asked])
+
+    with llava_trt.load(tmp_path / "engine") as engine:
+        ours, theirs = (kl_divergence(logits(models("llava")), logits(model)).mean() for model in (engine, plain))
+    assert ours < theirs
+
+
+def test_a_budget_is_met_a_looser_one_is_smaller_and_an_impossible_one_fails(build, tmp_path):
+    impossible = build("--max-kl", 1e-12, name="nearest")
+    assert impossible.status == 1
+    assert "over --max-kl 1e-12" in impossible.out
+    nearest = read_manifest(tmp_path / "nearest").calibration
+    assert {choice.bits for choice in nearest.plan.values()} == {8}
+    built = build("--max-kl", budget := 20 * nearest.held_back.kl, "--json")
+    assert built.status == 0
+    assert nearest.held_back.kl < built.json["calibration"]["held_back"]["kl"] <= budget
+    assert decoder_bytes(tmp_path / "engine") < decoder_bytes(tmp_path / "nearest")
+    assert read_manifest(tmp_path / "engine").fingerprint != read_manifest(tmp_path / "nearest").fingerprint
+
+
+def test_a_killed_calibration_goes_on_and_gives_the_same_engine(checkpoints, data, tmp_path, monkeypatch):
+    def run(name):
+        monkeypatch.setenv("LLAVA_TRT_CACHE", str(tmp_path / f"{name}-cache"))
+        return llava_trt.build(checkpoints("llava"), tmp_path / name, weights="int4", calibrate=data, **SMALL)
+
+    whole, real, rounded = run("whole"), passes.Passes._round, []
+
+    def dying(self, index):
+        if index == 0 and 0 not in rounded:
+            rounded.append(0)
+            raise KeyboardInterrupt
+        rounded.append(index)
+        real(self, index)
+
+    monkeypatch.setattr(passes.Passes, "_round", dying)
+    with pytest.raises(KeyboardInterrupt):
+        run("broken")
+    monkeypatch.setattr(samples, "_answer", None)
+    resumed = run("broken")
+    assert rounded == [3, 2, 1, 0, 0]
+    assert read_manifest(resumed).fingerprint == read_manifest(whole).fingerprint
+    assert (resumed / "decoder.weights").read_bytes() == (whole / "decoder.weights").read_bytes()
+
+
+def test_with_no_data_the_model_writes_its_own_and_says_so(build):
+    built = build("--max-kl", 0.5, model="text", calibrate=False)
+    assert built.status == 0
+    assert "texts of the model's own" in built.out
+
+
+def test_no_image_is_on_both_sides(data):
+    chosen = requests.choose_requests(requests.read_data(requests.CalibrationOptions(calibrate=data)), "llava")
+    taught, held = ({case.row.images[0].digest for case in side} for side in (chosen.taught, chosen.held_back))
+    assert (len(taught), len(held), taught & held) == (18, 6, set())
+
+
+def test_only_a_calibrated_manifest_has_the_new_format(build, models, tmp_path):
+    build("--weights", "int8")
+    ours, plain = (
+        json.loads((at / "llava-trt-engine.json").read_text()) for at in (tmp_path / "engine", models("llava").folder)
+    )
+    assert (ours["format_version"], plain["format_version"], "calibration" in plain) == (2, 1, False)
+
+
+def test_the_diagnosis_gives_a_command_that_meets_its_budget(cli, models, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = ("--data", data, "--max-new-tokens", 4, "--max-flips", 1, "--allow-kl", 0.002, "--json")
+    before = cli("diagnose", models("llava", weights="int4", **SMALL).folder, *flags, "-o", "before")
+    (cause,) = before.json["causes"]
+    assert (before.status, "the error grows most in layer" in cause["evidence"]) == (1, True)
+    assert cli(*shlex.split(cause["fix"].partition("run: llava-trt ")[2])).status == 0
+    after = cli("diagnose", "calibrated", *flags, "-o", "after")
+    assert (after.status, "Calibration expects" in after.json["causes"][0]["evidence"]) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "calibrate", "message"),
+    [
+        ((), True, "needs a size or a budget"),
+        (("--max-kl", 0.1, "--backend", "trtllm"), True, "trtllm back end cannot take --calibrate"),
+        (("--max-kl", 0.1, "--backend", "tensorrt"), False, "--max-kl cannot apply"),
+        (("--max-kl", 0.1, "--tp-size", 2), False, "--tp-size"),
+        (("--max-kl", 0), True, "max-kl"),
+        (("--no-tiling",), False, "--no-tiling applies to the requests of --calibrate"),
+        (("--weights", "int4", "--limit", 3), True, "at least 4 different"),
+        (("--weights", "int4", "--calibrate", "missing.tsv"), False, "missing.tsv"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(build, tmp_path, flags, calibrate, message):
+    refused = build(*flags, calibrate=calibrate)
+    assert (refused.status, message in refused.err, (tmp_path / "engine").exists()) == (2, True, False), refused.err
