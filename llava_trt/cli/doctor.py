@@ -13,7 +13,7 @@ from llava_trt.options import BackendName, BuildOptions
 _REFERENCE_LIBRARIES = ("torch", "transformers")
 _LIBRARIES = (
     *_REFERENCE_LIBRARIES,
-    *("tokenizers", "onnx", "onnxruntime", "numpy", "pillow", "tensorrt", "tensorrt-rtx", "tensorrt-llm"),
+    *("tokenizers", "onnx", "onnxruntime", "openvino", "numpy", "pillow", "tensorrt", "tensorrt-rtx", "tensorrt-llm"),
 )
 
 
@@ -34,7 +34,7 @@ def run(*, as_json: JsonFlag = False) -> Status:
     memory, free = psutil.virtual_memory().total, available_memory()
     if as_json:
         machine = {"cores": cores, "memory_bytes": memory, "free_memory_bytes": free, "cache_dir": str(cache_dir())}
-        say_json({"backends": backends, "versions": versions, **machine})
+        say_json({"backends": backends, "versions": versions, "fastest": _fastest(), **machine})
         return Status.DONE
     answer = {True: "yes", False: "no", None: "n/a"}
     rows = [
@@ -44,8 +44,21 @@ def run(*, as_json: JsonFlag = False) -> Status:
     say()
     say("Versions: " + ", ".join(f"{name} {version}" for name, version in versions.items()))
     say(f"Machine:  {cores} cores, {free / GIB:.1f} of {memory / GIB:.1f} GiB of memory free")
+    say(f"Fastest:  {_fastest()}")
     say(f"Cache:    {cache_dir()} (set LLAVA_TRT_CACHE to move it)")
     return Status.DONE
+
+
+def _fastest() -> str:
+    """The flags for the onnx back end on this CPU."""
+    if not _version("torch"):
+        return "unknown, without torch"
+    import torch
+
+    if not any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16")):
+        return "--weights int8. This CPU has no bfloat16 instructions, so --vision-dtype bfloat16 would be slow."
+    missing = "" if _version("openvino") else " The first needs: pip install 'llava-trt[openvino]'"
+    return f"--vision-dtype bfloat16 and --weights int8.{missing}"
 
 
 def _engine_backend(name: BackendName) -> dict[str, Any]:

@@ -10,10 +10,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from cyclopts import App, CycloptsError, Parameter
+from pydantic import ValidationError
 
 from llava_trt import __version__
 from llava_trt.cli.output import Status, note
 from llava_trt.errors import UserError
+from llava_trt.options import flag_for
 from llava_trt.storage import explain
 
 # Each is `cli/<name>.py` with a function `run`, which returns a status and imports its heavy modules when called.
@@ -60,6 +62,13 @@ def _sigterm_as_ctrl_c() -> Iterator[None]:
         yield
 
 
+def _about_a_flag(error: CycloptsError) -> str:
+    if isinstance(error.__cause__, ValidationError) and (problem := error.__cause__.errors()[0])["loc"]:
+        return f"Invalid {flag_for(str(problem['loc'][0]))}: {problem['msg'].removeprefix('Value error, ')}."
+    error.verbose = False
+    return " ".join(str(error).split())
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # It was closed, and `print` would send notes to standard output.
@@ -73,8 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with _sigterm_as_ctrl_c():
             return int(_app()(arguments, exit_on_error=False, print_error=False) or Status.DONE)
     except CycloptsError as error:
-        error.verbose = False
-        note(f"error: {' '.join(str(error).split())} See --help.")
+        note(f"error: {_about_a_flag(error)} See --help.")
     except UserError as error:
         note(f"error: {' '.join(str(error).splitlines())}")
     except BrokenPipeError:

@@ -16,7 +16,12 @@ from llava_trt.progress import progress
 
 
 def write_vision(
-    checkpoint: Checkpoint, folder: Path, dialects: Sequence[Dialect], dtype: str, quantization: str | None = None
+    checkpoint: Checkpoint,
+    folder: Path,
+    dialects: Sequence[Dialect],
+    dtype: str,
+    quantization: str | None = None,
+    tapped: Dialect = "fused",
 ) -> None:
     """Write the tower and the projector, if the model has them. Only the tower is quantised."""
     vision, hidden_size = checkpoint.description.vision, checkpoint.description.decoder.hidden_size
@@ -30,7 +35,7 @@ def write_vision(
         def projector(layers: Layers) -> None:
             emit_projector(layers, vision, hidden_size)
 
-        _write(checkpoint, folder, "vision", dialects, dtype, quantization, tower)
+        _write(checkpoint, folder, "vision", dialects, dtype, quantization, tower, tapped)
         _write(checkpoint, folder, "projector", dialects, dtype, None, projector)
 
 
@@ -64,6 +69,7 @@ def _write(
     dtype: str,
     quantization: str | PlannedWeights | None,
     emit: Callable[[Layers], None],
+    tapped: Dialect = "fused",
 ) -> None:
     with (folder / f"{part}.weights").open("wb") as file:
         shared = WeightFile(file)
@@ -75,5 +81,5 @@ def _write(
                 emit(PortableLayers(graph, checkpoint.weights, dtype))
             # Taps get a graph of their own, since extra outputs would slow the one that serves.
             graph.save(graph_path(folder, part, dialect), without=["taps"])
-            if dialect == "fused" and part != "projector":
+            if dialect == tapped and part != "projector":
                 graph.save(graph_path(folder, part, dialect, taps=True))

@@ -1,6 +1,8 @@
 import os
 from importlib import metadata
 
+import pytest
+
 from llava_trt.backends.base import get_backend
 
 
@@ -18,3 +20,11 @@ def test_doctor_prints_the_fix_as_it_is(cli, monkeypatch):
     status, out, _ = cli("doctor")
     assert status == 0
     assert "onnx yes no Run: pip install '.[extra]'" in " ".join(out.split())
+
+
+@pytest.mark.parametrize(
+    ("has", "start"), [(True, "--vision-dtype bfloat16"), (False, "--weights int8. This CPU has no")]
+)
+def test_doctor_names_the_fastest_flags_for_the_cpu(cli, monkeypatch, has, start):
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"avx512_bf16": has})
+    assert cli("doctor", "--json").json["fastest"].startswith(start)

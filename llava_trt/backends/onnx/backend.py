@@ -23,8 +23,14 @@ def cannot_run(options: BuildOptions) -> str | None:
 
 def check_build(options: BuildOptions) -> None:
     refuse_options(options, "onnx", "tp_size", "language_engine", "trtllm_python")
-    if "bfloat16" in (options.dtype, options.vision_dtype):
-        raise UserError("The onnx back end cannot run bfloat16. Use float32 or float16.")
+    if options.dtype == "bfloat16":
+        raise UserError("The onnx back end cannot run bfloat16 in the language model. Use float32 or float16.")
+    if options.vision_dtype == "bfloat16":
+        from llava_trt.backends.onnx.bfloat16_tower import import_openvino
+
+        if options.vision_weights:
+            raise UserError("A tower is either bfloat16 or int8. Leave out --vision-dtype or --vision-weights.")
+        import_openvino()
     if options.weights not in (None, "int8", "int4"):
         raise UserError(f"The onnx back end cannot run {options.weights} weights. Use int8 or int4.")
 
@@ -42,13 +48,17 @@ def build(
 ) -> dict[str, Any]:
     from llava_trt.graphs.write import write_decoder, write_vision
 
-    write_vision(checkpoint, folder, ("fused", "portable"), settings.vision_dtype, settings.vision_weights)
+    if settings.vision_dtype == "bfloat16":
+        write_vision(checkpoint, folder, ("fused", "portable"), "float32", tapped="portable")
+    else:
+        write_vision(checkpoint, folder, ("fused", "portable"), settings.vision_dtype, settings.vision_weights)
     weights = rounded or settings.weights
     write_decoder(checkpoint, folder, ("fused", "portable"), settings.dtype, settings.max_seq_len, weights)
     return {}
 
 
 def open(engine: Engine, embed: stages.Embedder, options: LoadOptions) -> Runtime:
+    from llava_trt.backends.onnx.bfloat16_tower import warn_if_slow
     from llava_trt.backends.onnx.runner import OnnxRunner
     from llava_trt.backends.onnx.session import Cores
     from llava_trt.backends.onnx.vision import Projector, Tower
@@ -56,7 +66,9 @@ def open(engine: Engine, embed: stages.Embedder, options: LoadOptions) -> Runtim
     refuse_options(options, "onnx", "language_engine", "trtllm_python")
     _require_memory(engine)
     cores = Cores(options.threads)
-    tower, projector = Tower(engine.folder, cores), Projector(engine.folder, cores)
+    if bfloat16 := engine.settings.vision_dtype == "bfloat16":
+        warn_if_slow()
+    tower, projector = Tower(engine.folder, cores, bfloat16), Projector(engine.folder, cores)
 
     def close_vision() -> None:
         tower.close()

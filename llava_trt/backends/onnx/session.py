@@ -30,6 +30,8 @@ def _version(path: Path) -> tuple[int, int] | None:
 class Session:
     """One graph. It loads on first use, so that a text prompt never pays for the tower."""
 
+    runtime = "ONNX Runtime"
+
     def __init__(self, path: Path, cores: Cores) -> None:
         self._path = path
         self._cores = cores
@@ -52,6 +54,9 @@ class Session:
     def close(self) -> None:
         self._loaded, self._closed = None, True
 
+    def _open(self, path: Path, threads: int) -> Any:
+        return open_session(path, threads)
+
     @contextmanager
     def _running(self) -> Iterator[Any]:
         with self._cores.turn():
@@ -61,11 +66,11 @@ class Session:
                 # Otherwise a new tower could run with the old decoder.
                 raise EngineError(f"{self._path.parent} was rebuilt or deleted while in use. Load it again.")
             try:
-                self._loaded = self._loaded or open_session(self._path, self._cores.threads)
+                self._loaded = self._loaded or self._open(self._path, self._cores.threads)
                 yield self._loaded
             except Exception as error:  # ONNX Runtime's errors share no base class.
                 raise EngineError(
-                    f"ONNX Runtime failed on {self._path} ({first_line(error)}). "
+                    f"{self.runtime} failed on {self._path} ({first_line(error)}). "
                     "Check the free memory, or rebuild the engine."
                 ) from error
 

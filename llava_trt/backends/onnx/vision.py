@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from llava_trt.backends.onnx.bfloat16_tower import Bfloat16Session
 from llava_trt.backends.onnx.session import Cores, Session
 from llava_trt.dtypes import Array
 from llava_trt.graphs.files import graph_path
@@ -13,9 +14,12 @@ from llava_trt.graphs.files import graph_path
 class Tower:
     """Runs a tile at a time: a CPU gains nothing from more, and others get their turn between tiles."""
 
-    def __init__(self, folder: Path, cores: Cores) -> None:
-        self._plain = Session(graph_path(folder, "vision", "fused"), cores)
-        self._tapped = Session(graph_path(folder, "vision", "fused", taps=True), cores)
+    def __init__(self, folder: Path, cores: Cores, bfloat16: bool = False) -> None:
+        session = Bfloat16Session if bfloat16 else Session
+        self._plain, self._tapped = (
+            session(graph_path(folder, "vision", "portable" if bfloat16 else "fused", taps), cores)
+            for taps in (False, True)
+        )
         # Several images' tiles would otherwise queue for the cores together, all ahead of the next decode step.
         self._one_tile = threading.Lock()
 
