@@ -2,7 +2,7 @@
 
     python eval/free_text.py PHOTOS DIAGRAMS -o FOLDER [--only ENGINE ...]
 
-PHOTOS and DIAGRAMS are question files, such as MMBench_DEV_EN and AI2D_TEST. Only their first 20 pictures are used.
+PHOTOS and DIAGRAMS are question files, such as MMBench_DEV_EN and AI2D_TEST. Only their first 10 pictures are used.
 The int8 engine runs once, with the loose budget. The tight one is applied to the measurements that this saves.
 """
 
@@ -10,7 +10,7 @@ import argparse
 import json
 import subprocess
 import sys
-from itertools import cycle
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.multiple_choice.data import load_questions
 from llava_trt.multiple_choice.questions import all_rows
 
-EACH, TOKENS = 20, 64
+PICTURES, TOKENS = 10, 64
 PROMPTS = {
     "caption": ("Describe this image in detail.", "Write a caption for this picture, and say what stands out."),
     "ocr": ("Transcribe all the text in this image.", "List every label in this diagram."),
@@ -32,14 +32,14 @@ ENGINES = {
     "int8": (("--backend", "onnx", "--weights", "int8", *LOOSE), {"drift"}),
 }
 # Nearly every long reply of a quantised engine parts somewhere, and a few are enough to find the stage.
-SHARED = ("--no-tiling", "--max-seq-len", "512", "--max-flips", "4", "--json")
+SHARED = ("--no-tiling", "--max-seq-len", "512", "--max-flips", "4", "--search-seconds", "0", "--json")
 
 
 def write_batch_file(path: Path, sources: dict[str, str]) -> None:
     with path.open("w") as file:
         for kind, data in sources.items():
             images = dict.fromkeys(image for row in all_rows(load_questions(data)) for image in row.images)
-            for number, image, prompt in zip(range(EACH), images, cycle(PROMPTS[kind]), strict=False):
+            for number, (image, prompt) in enumerate(product(islice(images, PICTURES), PROMPTS[kind])):
                 picture = {"type": "image_url", "image_url": {"url": data_url(image.load())}}
                 content = [picture, {"type": "text", "text": prompt}]
                 body = {"messages": [{"role": "user", "content": content}], "max_tokens": TOKENS, "temperature": 0.7}
@@ -49,7 +49,7 @@ def write_batch_file(path: Path, sources: dict[str, str]) -> None:
 def holds(name: str, status: int, result: dict[str, Any], report: Path) -> bool:
     stages = [cause["stage"] for cause in result["causes"]]
     print(f"{name}: {result['verdict']}, status {status}, causes {stages}. {result['summary'][0]}", flush=True)
-    sound = status == 0 and result["verdict"] in ENGINES[name][1] and result["rows"] == 2 * EACH
+    sound = status == 0 and result["verdict"] in ENGINES[name][1] and result["rows"] == 4 * PICTURES
     if name != "int8":
         return sound
     found = Measurements.model_validate_json((report / "measurements.json").read_text())

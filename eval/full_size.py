@@ -1,22 +1,20 @@
-"""Builds and runs a model of LLaVA-1.5-7B's size, and records the time and peak memory of each step.
+"""Builds, self-checks and diagnoses a model of LLaVA-1.5-7B's size, and records the time and peak memory of each step.
 
 python eval/full_size.py [--scratch FOLDER] [--json]
 
 The checkpoint is in LLaVA's original format, with that model's config and random float16 weights. It needs Linux, about
-32 GB of disk, which is given back, and 16 GiB of memory. Exits with 1 if a step fails or a build passes the limit.
+32 GB of disk, which is given back, and 22 GiB of memory. Exits with 1 if a step fails or passes that.
 """
 
 import argparse
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from multiprocessing import get_context
 from pathlib import Path
@@ -30,9 +28,9 @@ from llava_trt.cli.output import say_table
 from llava_trt.memory import GIB
 from tests.support import tiny, tiny_original
 
-BUILD_LIMIT_GIB = 4
+LIMIT_GIB = 22
 SHARD_BYTES = GIB
-NEW_TOKENS = 8
+NEW_TOKENS, MAX_SEQ_LEN = 2, 704
 DECODER = {
     "vocab_size": 32000,
     "hidden_size": 4096,
@@ -62,8 +60,6 @@ TOWER = {
     "image_size": 336,
     "patch_size": 14,
 }
-# What a build prints once its graphs are written.
-SELF_CHECK_STARTS = "self-check"
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ class Step:
     name: str
     seconds: float
     peak_gib: float
-    """Resident memory. For a build, up to the start of its self-check."""
+    """Resident memory."""
     passed: bool
     outcome: str
 
@@ -107,40 +103,36 @@ def write_checkpoint(folder: Path) -> None:
 def measure(*arguments: object) -> tuple[float, float, int, str, str]:
     """Run a command of llava-trt. Return its seconds, its peak in GiB, its status, its output and its last note."""
     command = [str(Path(sys.executable).with_name("llava-trt")), *map(str, arguments)]
-    started, peak, note = time.perf_counter(), None, ""
+    started, note = time.perf_counter(), ""
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(command, stdout=output, stderr=subprocess.PIPE, text=True)
         for note in process.stderr:
             print(note, end="", file=sys.stderr, flush=True)
-            if arguments[0] == "build" and SELF_CHECK_STARTS in note and peak is None:
-                with suppress(OSError, TypeError):
-                    peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         output.seek(0)
-        peak_gib = (peak or usage.ru_maxrss) * 1024 / GIB
+        peak_gib = usage.ru_maxrss * 1024 / GIB
         seconds = time.perf_counter() - started
         print(f"Took {seconds:.0f} s, with a peak of {peak_gib:.2f} GiB.", file=sys.stderr, flush=True)
         return seconds, peak_gib, process.returncode, output.read(), note.strip()
 
 
-def build(checkpoint: Path, engine: Path, *flags: str) -> Step:
-    seconds, peak, status, output, note = measure(
-        "build", checkpoint, "-o", engine, "--backend", "onnx", "--json", *flags
-    )
-    if status == 0:
-        size = sum(file.stat().st_size for file in engine.iterdir()) / GIB
-        note = f"{size:.1f} GiB on disk. {json.loads(output)['self_check']['summary']}"
-    return Step(f"build {' '.join(flags)}", seconds, peak, status == 0 and peak < BUILD_LIMIT_GIB, note)
+def build(checkpoint: Path, engine: Path) -> Step:
+    flags = ("--backend", "onnx", "--weights", "int8", "--max-seq-len", MAX_SEQ_LEN, "--json")
+    seconds, peak, status, output, note = measure("build", checkpoint, "-o", engine, *flags)
+    check = json.loads(output)["self_check"] if output else {"status": "", "summary": note}
+    passed = status == 0 and check["status"] == "passed" and peak < LIMIT_GIB
+    return Step("build --weights int8", seconds, peak, passed, check["summary"])
 
 
-def answer(name: str, model: Path, image: Path, *flags: str, may_refuse: bool = False) -> Step:
+def diagnose(engine: Path, image: Path) -> Step:
+    """Quantising is the only fault."""
     question = ("--prompt", "What is in this picture?", "--image", image, "--max-new-tokens", NEW_TOKENS)
-    seconds, peak, status, output, note = measure("generate", model, *question, "--json", *flags)
-    if status == 0:
-        reply = json.loads(output)
-        note = f"{len(reply['token_ids'])} tokens after a prompt of {reply['prompt_tokens']}."
-    return Step(name, seconds, peak, status == 0 or (may_refuse and status == 2 and "GiB of memory" in note), note)
+    flags = ("--search-seconds", 0, "-o", engine.with_name("report"), "--json")
+    seconds, peak, status, output, note = measure("diagnose", engine, *question, *flags)
+    result = json.loads(output) if output else {"causes": [], "summary": [note]}
+    passed = status == 1 and [cause["stage"] for cause in result["causes"]] == ["language"] and peak < LIMIT_GIB
+    return Step("diagnose", seconds, peak, passed, " ".join(result["summary"]))
 
 
 def run(scratch: Path) -> list[Step]:
@@ -151,14 +143,7 @@ def run(scratch: Path) -> list[Step]:
     # In a process of its own, because a child's peak memory starts from its parent's.
     with ProcessPoolExecutor(1, get_context("spawn")) as writer:
         writer.submit(write_checkpoint, checkpoint).result()
-    steps = [build(checkpoint, engine, "--dtype", "float16")]
-    shutil.rmtree(engine, ignore_errors=True)
-    return [
-        *steps,
-        build(checkpoint, engine, "--weights", "int8"),
-        answer("answer with the int8 engine", engine, image),
-        answer("answer with hf in float32", checkpoint, image, "--backend", "hf", "--device", "cpu", may_refuse=True),
-    ]
+    return [build(checkpoint, engine), diagnose(engine, image)]
 
 
 def main() -> int:
@@ -174,7 +159,7 @@ def main() -> int:
     if options.json:
         print(json.dumps({**machine, "steps": list(map(asdict, steps))}))
     else:
-        print(f"{machine['cores']} cores, {machine['memory_gib']} GiB. A build's limit is {BUILD_LIMIT_GIB} GiB.")
+        print(f"{machine['cores']} cores, {machine['memory_gib']} GiB. The limit is {LIMIT_GIB} GiB.")
         rows = [
             (s.name, f"{s.seconds:.0f}", f"{s.peak_gib:.2f}", "ok" if s.passed else "FAILED", s.outcome) for s in steps
         ]

@@ -1,5 +1,6 @@
 """Makes a small seeded checkpoint of an image-text type from transformers' default config and processor."""
 
+import difflib
 import inspect
 import itertools
 import re
@@ -13,9 +14,9 @@ from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPI
 from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING
 
 from eval.parity import Plain
-from tests.support import tiny
+from tests.support import tiny, tiny_others
 
-MOST_WEIGHTS = 60_000_000
+MOST_WEIGHTS, POSITIONS = 130_000_000, 16384
 LAYERS, HEADS, EXPERTS = 2, 2, 4
 _WIDTH, _HEADS = ("hidden_size", "embed_dim", "d_model"), ("num_attention_heads", "num_heads", "attention_heads")
 # By a pattern for a config's keys: the most that such a key may be.
@@ -27,12 +28,15 @@ _CAPS = {
     r"^(n_group|topk_group|first_k_dense_replace|n_shared_experts)$": 1,
     r"num_(global_)?key_value_heads|^linear_num_\w+_heads$": HEADS,
     r"^(num_kv_shared_layers|num_nextn_predict_layers)$": 0,
-    r"^max_position_embeddings$": 16384,
 }
+# Their default configs do not fit their default processors.
+_RECIPES = {"gemma3": tiny_others.gemma3, "internvl": tiny_others.internvl, "idefics3": tiny.idefics3}
 
 
 def build(model_type: str, folder: Path) -> Plain:
     """Raises the first error met, if no guess gives a checkpoint on which plain `generate` runs."""
+    if model_type in _RECIPES:
+        return Plain(_RECIPES[model_type](folder))
     default = transformers.CONFIG_MAPPING[model_type]()
     errors = []
     model = None
@@ -52,14 +56,21 @@ def build(model_type: str, folder: Path) -> Plain:
     raise errors[0]
 
 
+def _mapped(mapping: Any, config: Any) -> Any:
+    """A type with no entry borrows that of the type whose name is most like its own."""
+    names = {other.model_type: other for other in mapping}
+    alike = (names[name] for name in difflib.get_close_matches(config.model_type, names, len(names), 0))
+    found = next(filter(None, (mapping.get(other, None) for other in alike)))
+    return found.get("pil") or found["torchvision"] if isinstance(found, dict) else found
+
+
 def _processors(config: Any) -> Iterator[Any]:
-    kind = transformers.PROCESSOR_MAPPING[type(config)]
+    kind = _mapped(transformers.PROCESSOR_MAPPING, config)
     tokens, vision = _tokenizer(kind), getattr(config, "vision_config", None)
-    by_backend = IMAGE_PROCESSOR_MAPPING[type(config)]
-    parts = {"tokenizer": tokens, "image_processor": (by_backend.get("pil") or by_backend["torchvision"])()}
+    parts = {"tokenizer": tokens, "image_processor": _mapped(IMAGE_PROCESSOR_MAPPING, config)()}
     for name in kind.get_attributes():
         if name == "video_processor":
-            parts[name] = VIDEO_PROCESSOR_MAPPING.get(type(config), transformers.Qwen2VLVideoProcessor)()
+            parts[name] = _mapped(VIDEO_PROCESSOR_MAPPING, config)()
         elif name == "feature_extractor":
             parts[name] = transformers.FEATURE_EXTRACTOR_MAPPING[type(config)]()
         elif name.endswith("tokenizer"):
@@ -76,7 +87,7 @@ def _processors(config: Any) -> Iterator[Any]:
     if isinstance(side, int) and isinstance(patch, int):
         fitted |= {name: (side // patch) ** 2 for name in ("image_seq_length", "num_image_tokens") if name in taken}
     for fits, extra_token, wrapped in itertools.product((False, True), (1, 0), (True, False)):
-        if (not extra_token and "num_additional_image_tokens" not in taken) or (fits and not isinstance(side, int)):
+        if (not extra_token and "num_additional_image_tokens" not in taken) or (fits and not isinstance(patch, int)):
             continue
         images = parts["image_processor"] = type(parts["image_processor"])()
         if fits:
@@ -93,9 +104,9 @@ def _processors(config: Any) -> Iterator[Any]:
         yield processor
 
 
-def _fit(images: Any, side: int, patch: Any) -> None:
+def _fit(images: Any, side: Any, patch: Any) -> None:
     for name in ("size", "crop_size"):
-        if size := getattr(images, name, None):
+        if isinstance(side, int) and (size := getattr(images, name, None)):
             setattr(images, name, type(size)(**dict.fromkeys(dict(size), side)))
     if isinstance(getattr(images, "patch_size", None), int):
         images.patch_size = patch
@@ -129,7 +140,9 @@ def _model(default: Any, processor: Any) -> Any:
         layers = config.get("num_hidden_layers") or config.get("depth")
         small = {}
         for key, value in config.items():
-            if isinstance(value, dict) and "config" in key:
+            if key == "per_layer_config" and value:
+                value = {LAYERS - 1: next(iter(value.values()))}
+            elif isinstance(value, dict) and "config" in key:
                 value = shrunk(value)
             elif token := re.fullmatch(r"(\w+)_token_(id|index)", key):
                 value = value if value is None and token[1] != "image" else token_id(token[1])
@@ -142,7 +155,11 @@ def _model(default: Any, processor: Any) -> Any:
             small[key] = value
         return small
 
-    config = type(default).from_dict(shrunk(values))
+    small = shrunk(values)
+    text, vision = (small.get(part) or {} for part in ("text_config", "vision_config"))
+    if "out_hidden_size" in vision and "hidden_size" in text:
+        vision["out_hidden_size"] = text["hidden_size"]
+    config = type(default).from_dict(small)
     with torch.device("meta"):
         weights = transformers.AutoModelForImageTextToText.from_config(config).num_parameters()
     if weights > MOST_WEIGHTS:
@@ -163,6 +180,8 @@ def _widths(config: dict[str, Any]) -> Iterator[tuple[int, int]]:
 def _number(key: str, value: int, widths: dict[int, int], vocabulary: int) -> int:
     if key.startswith("vocab_size"):
         return vocabulary
+    if key == "max_position_embeddings":
+        return POSITIONS
     if key in _HEADS:
         return min(value, HEADS)
     if cap := next(([most] for pattern, most in _CAPS.items() if re.search(pattern, key)), None):
