@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import llava_trt
-from llava_trt.cli.demo_pictures import QUESTIONS_FILE, write_pictures
+from eval import quiz
 from llava_trt.cli.main import _app
+from tests.stand_ins.servers import stand_in_server
 from tests.support import tiny
 from tests.support.shared_data import SMOLVLM
 
@@ -33,21 +34,24 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-def test_the_readme_runs_and_its_story_ends_as_told(checkpoints, cli, tmp_path, monkeypatch, capfd):
+def test_the_readme_runs_and_its_story_ends_as_told(checkpoints, models, cli, tmp_path, monkeypatch, capfd):
     def locally(code):
-        return re.sub(r"MMBench_DEV_\w+", QUESTIONS_FILE, code.replace(SMOLVLM, str(checkpoints("idefics3"))))
+        code = code.replace(SMOLVLM, str(checkpoints("idefics3"))).replace("http://127.0.0.1:8080", url)
+        code = re.sub(r"-kl [\d.]+", "-kl 0.002", code).replace("-o report", "-o report --max-new-tokens 4")
+        return re.sub(r"MMBench_DEV_\w+|AI2D_TEST|mmbench_\w+\.tsv", "questions.tsv", code)
 
     monkeypatch.chdir(tmp_path)
-    write_pictures(tmp_path)
+    quiz.write_questions(tmp_path / "questions.tsv")
     (tmp_path / "cat.jpg").write_bytes(tiny.picture(format="JPEG"))
     served = []
     monkeypatch.setattr("uvicorn.Server.run", lambda server, _sockets: served.append(server))  # It would never return.
-    outcomes = [(words[0], cli(*words)) for code in blocks(README, "sh") for words in commands(locally(code))]
+    with stand_in_server("openai", models("idefics3", tiling=False)) as url:
+        outcomes = [(words[0], cli(*words)) for code in blocks(README, "sh") for words in commands(locally(code))]
 
+    story = [("build", 0), ("diagnose", 1), ("build", 0), ("diagnose", 0)]
     statuses = [(name, outcome.status) for name, outcome in outcomes]
-    assert statuses == [("build", 0), ("diagnose", 1), ("diagnose", 0), ("generate", 0), ("eval", 0), ("serve", 0)]
-    assert "language" in outcomes[1][1].out
-    assert outcomes[2][1].out.startswith("MATCH")
+    assert statuses == [("diagnose", 0), *story, ("generate", 0), ("eval", 0), ("serve", 0)]
+    assert "language" in outcomes[2][1].out
     assert served
     for code in blocks(README, "python"):
         exec(locally(code), {})

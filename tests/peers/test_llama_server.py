@@ -29,6 +29,7 @@ def traces(tmp_path_factory):
 def diagnose(cli, traces, tmp_path, capfd):
     def run(url, *flags):
         files = ("--reference", MODEL, "--data", shared(QUESTIONS), "--traces", traces)
+        flags += ("--concurrency", 1)  # So that its cache holds the image of the prompt before.
         outcome = cli("diagnose", url, *files, "--no-tiling", "--dtype", "float16", "-o", tmp_path, "--json", *flags)
         assert outcome.status in (0, 1, 3), outcome.err
         with capfd.disabled():
