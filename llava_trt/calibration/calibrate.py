@@ -10,6 +10,9 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from pydantic import ValidationError
+from safetensors import SafetensorError
+
 from llava_trt.calibration import checking, samples
 from llava_trt.calibration.choosing import Offers, Rung, ladder
 from llava_trt.calibration.options import CalibrationOptions
@@ -20,10 +23,11 @@ from llava_trt.diagnosis.asking.task import Task
 from llava_trt.engine.assemble import assemble
 from llava_trt.engine.build import write_engine
 from llava_trt.engine.cache import mark_used, scratch_folder
+from llava_trt.engine.checksums import CHECKSUMS_FILE, is_intact, write_checksums
 from llava_trt.engine.manifest import Calibration, HeldBack
 from llava_trt.engine.plan import BuildPlan, fingerprint
 from llava_trt.engine.publish import locked
-from llava_trt.errors import UserError
+from llava_trt.errors import UserError, first_line
 from llava_trt.graphs.quantize import scheme_for
 from llava_trt.graphs.weight_plan import PlannedWeights, modules_of
 from llava_trt.memory import require_memory
@@ -43,14 +47,12 @@ def calibrated(build: BuildPlan, options: CalibrationOptions, task: Task | None)
     """Yield `build` with a plan for its weights. Their files are locked until the block ends."""
     checkpoint = read_checkpoint(build.source)
     settings = build.settings(checkpoint.description)
-    requests = choose_requests(task, checkpoint.description.chat.benchmark_prompt)
+    requests = choose_requests(task, checkpoint.description.chat.benchmark_prompt, options.max_new_tokens)
     asked = [[(case.digest, case.max_new_tokens) for case in side] for side in (requests.taught, requests.held_back)]
     key = fingerprint(
         FORMAT_VERSION, build.source.identity, build.environment, asked, options.tiling, settings.max_seq_len
     )
-    with locked(folder := cache_dir() / "calibrations" / key):
-        folder.mkdir(exist_ok=True)
-        mark_used(folder)
+    with _workspace(key) as folder:
         _require_room(checkpoint, folder)
         taught, held_back = _record(build, checkpoint, requests, options.tiling, folder)
         passes = Passes(checkpoint, folder, taught, held_back)
@@ -61,7 +63,9 @@ def calibrated(build: BuildPlan, options: CalibrationOptions, task: Task | None)
                 write_text(path, checking.check(checkpoint, settings, weights, held_back, expected).model_dump_json())
             return HeldBack.model_validate_json(path.read_bytes())
 
-        rungs = _rungs(checkpoint, passes.offers(), settings.weights, options.max_kl is None)
+        rungs = _rungs(checkpoint, passes.offers(), settings.weights)
+        if not (folder / CHECKSUMS_FILE).exists():
+            write_checksums(folder, [file.name for file in folder.glob("[!.]*")])
         rung = _smallest_within(options.max_kl, rungs, measure) if options.max_kl else rungs[-1]
         record = Calibration(
             plan=rung.plan,
@@ -74,6 +78,22 @@ def calibrated(build: BuildPlan, options: CalibrationOptions, task: Task | None)
         if not record.within_budget:
             logger.warning("No plan is within --max-kl %g. The nearest has %.3g.", options.max_kl, record.held_back.kl)
         yield replace(build, calibration=record, rounded=PlannedWeights(folder, rung.plan))
+
+
+@contextmanager
+def _workspace(key: str) -> Iterator[Path]:
+    """The self-check takes the rounded weights on trust, so damage has to be caught here."""
+    with locked(folder := cache_dir() / "calibrations" / key):
+        if (folder / CHECKSUMS_FILE).exists() and not is_intact(folder):
+            logger.warning("The calibration in %s is damaged, and is done again.", folder)
+            shutil.rmtree(folder)
+        folder.mkdir(exist_ok=True)
+        mark_used(folder)
+        try:
+            yield folder
+        except (SafetensorError, ValidationError, EOFError) as error:  # As a power cut can leave an unfinished one.
+            shutil.rmtree(folder)
+            raise UserError(f"{folder} was damaged ({first_line(error)}), and is deleted. Build again.") from None
 
 
 def _record(
@@ -98,9 +118,9 @@ def _record(
         )
 
 
-def _rungs(checkpoint: Checkpoint, offers: Offers, kind: str | None, alone: bool) -> list[Rung]:
+def _rungs(checkpoint: Checkpoint, offers: Offers, kind: str | None) -> list[Rung]:
     """With --weights, none is larger than the engine that this flag gives alone."""
-    if kind == "int8" and alone:
+    if kind == "int8":
         offers = {name: [offer for offer in own if offer.choice.bits == 8] for name, own in offers.items()}
     rungs = ladder(offers)
     if kind != "int4":

@@ -37,7 +37,8 @@ def check(
             runner.close()
     # Certain tokens, such as the end of a one-letter answer, would water down a mean over all of them.
     values = max(np.concatenate(divergences), np.array([row[0] for row in divergences]), key=np.mean)
-    error = values.std() / np.sqrt(len(values))
+    # KL is heavy-tailed, so a few values that happen to be close prove nothing.
+    error = max(values.std(), values.mean()) / np.sqrt(len(values))
     return HeldBack(requests=len(samples), changed=changed, kl=float(values.mean()), kl_error=float(error))
 
 

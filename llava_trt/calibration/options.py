@@ -17,6 +17,8 @@ class CalibrationOptions(FileOptions):
     """Split the images of --calibrate into tiles, if the model does. Give --no-tiling if the engine will run so."""
     limit: PositiveInt | None = None
     """Calibrate on only the first N questions or requests."""
+    max_new_tokens: PositiveInt = 64
+    """The longest reply to a request of --calibrate. Default: 64."""
     prompt_style: str | None = None
     """How a benchmark's questions are worded, as for `eval`. Default: the model's way."""
     allow_image_host: tuple[str, ...] = ()

@@ -1,9 +1,11 @@
 """The requests that calibration learns from, and those that are held back to check it."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product, zip_longest
 from random import Random
+
+from scipy.cluster.hierarchy import DisjointSet
 
 from llava_trt.calibration.options import CalibrationOptions
 from llava_trt.cluster.options import ClusterOptions
@@ -18,7 +20,7 @@ from llava_trt.prompt.conversation import Conversation, Message
 
 logger = logging.getLogger(__name__)
 
-REPLY_TOKENS, OWN_REPLY_TOKENS = 64, 128
+OWN_REPLY_TOKENS = 128
 _MOST_REQUESTS, _HELD_BACK_EVERY = 256, 4
 _FORMS = (
     "Explain {} to a child.",
@@ -47,13 +49,15 @@ class Requests:
 def read_data(options: CalibrationOptions) -> Task | None:
     if options.calibrate is None:
         return None
-    given = options.model_dump(include=set(DiagnoseOptions.model_fields), exclude_defaults=True)
-    settings = DiagnoseOptions(**given, max_new_tokens=REPLY_TOKENS)
+    given = options.model_dump(
+        include=set(DiagnoseOptions.model_fields),
+    )
+    settings = DiagnoseOptions(**given)
     arguments = Arguments(None, None, {}, None, settings, LoadOptions(), CheckpointOptions(), ClusterOptions())
     return read_task(options.calibrate, None, (), None, arguments)
 
 
-def choose_requests(task: Task | None, own_style: str) -> Requests:
+def choose_requests(task: Task | None, own_style: str, max_new_tokens: int) -> Requests:
     if task is None:
         logger.warning("With no --calibrate, the model writes its own calibration text. No image is measured.")
         prompts = [Conversation((Message("user", (form.format(topic),)),)) for form, topic in product(_FORMS, _TOPICS)]
@@ -64,11 +68,10 @@ def choose_requests(task: Task | None, own_style: str) -> Requests:
         )
         for note in task.requests.notes:
             logger.info("%s", note)
-    # An image is on one side only, as is a question with its rotations.
-    kin: dict[object, list[Case]] = {}
-    for case in cases:
-        kin.setdefault(tuple(image.digest for image in case.row.images) or case.row.question, []).append(case)
-    groups = list(kin.values())
+    cases = [replace(case, max_new_tokens=case.max_new_tokens or max_new_tokens) for case in cases]
+    groups = _groups(cases, by_image=True)
+    if len(groups) < _HELD_BACK_EVERY:
+        groups = _groups(cases, by_image=False)
     if len(groups) < _HELD_BACK_EVERY:
         raise UserError(
             f"Calibrating needs at least {_HELD_BACK_EVERY} different images or prompts, as some are held back for a "
@@ -78,6 +81,20 @@ def choose_requests(task: Task | None, own_style: str) -> Requests:
     held_back = groups[::_HELD_BACK_EVERY]
     del groups[::_HELD_BACK_EVERY]
     return Requests(_in_turns(groups), _in_turns(held_back), task is None)
+
+
+def _groups(cases: list[Case], by_image: bool) -> list[list[Case]]:
+    """Requests that share an image, or else a question, which must not be on both sides."""
+    sets: DisjointSet = DisjointSet()
+    marks = [[image.digest for image in case.row.images if by_image] or [case.row.question] for case in cases]
+    for own in marks:
+        for mark in own:
+            sets.add(mark)
+            sets.merge(own[0], mark)
+    groups: dict[str, list[Case]] = {}
+    for case, own in zip(cases, marks, strict=True):
+        groups.setdefault(sets[own[0]], []).append(case)
+    return list(groups.values())
 
 
 def _in_turns(groups: list[list[Case]]) -> list[Case]:

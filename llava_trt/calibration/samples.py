@@ -1,5 +1,6 @@
 """Each request as the decoder sees it: the prompt's embeddings, and a reply."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,14 +8,16 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from llava_trt.calibration.requests import REPLY_TOKENS
 from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.dtypes import Array
+from llava_trt.errors import EngineError, UserError
 from llava_trt.language.request import LanguageRequest
 from llava_trt.language.sampling import Sampling
 from llava_trt.pipeline import Pipeline
 from llava_trt.progress import progress
 from llava_trt.storage import atomic_file
+
+logger = logging.getLogger(__name__)
 
 # Requests are taken until they have both this many tokens and this many requests.
 ENOUGH = {"taught": (16_000, 12), "held-back": (8_000, 8)}
@@ -41,20 +44,29 @@ def record(
             if total >= tokens and number >= requests:
                 break
             if not (path := folder / f"{kind}.{number}.safetensors").exists():
-                sample = _answer(draft(), case, number if at_random else None)
+                if (sample := _answer(draft(), case, number if at_random else None)) is None:
+                    continue
                 with atomic_file(path) as scratch:
                     save_file(vars(sample), scratch)
             samples.append(Sample(**load_file(path)))
             total += len(samples[-1].embeds)
             advance(len(samples[-1].embeds))
+    if not samples:
+        raise UserError(f"None of the {kind} requests can be run. Mend what the warnings name.")
     return samples
 
 
-def _answer(pipeline: Pipeline, case: Case, seed: int | None) -> Sample:
+def _answer(pipeline: Pipeline, case: Case, seed: int | None) -> Sample | None:
     """Alone and uncached, so that the same request always gets the same reply."""
-    prompt, embeds = pipeline.prepare(case.conversation())
+    try:
+        prompt, embeds = pipeline.prepare(case.conversation())
+    except EngineError:
+        raise
+    except UserError as error:
+        logger.warning("Request %s is left out. %s", case.index, error)
+        return None
     sampling = Sampling(
-        max_new_tokens=case.max_new_tokens or REPLY_TOKENS,
+        max_new_tokens=case.max_new_tokens,
         eos_token_ids=pipeline.sampling.eos_token_ids,
         temperature=float(seed is not None),
         seed=seed,

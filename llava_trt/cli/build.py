@@ -61,11 +61,11 @@ def _account(calibration: "Calibration", nbytes: int) -> str:
     requests = "texts of the model's own" if calibration.own_text else "requests"
     lines = [
         f"The decoder takes {nbytes / 1e6:,.0f} MB, with {narrow} of its {len(calibration.plan)} matrices at 4 bits.",
-        f"On {held.requests} {requests} that were held back, its mean KL from the original is {held.kl:.2g} "
-        f"(give or take {held.kl_error:.1g}), and {held.changed} of the replies change.",
+        f"The self-check's KL is on random words. On {held.requests} {requests} that were held back, it is "
+        f"{held.kl:.2g} (give or take {held.kl_error:.1g}), and {held.changed} of the replies change.",
     ]
     if not calibration.within_budget:
-        lines.append(f"That is over --max-kl {calibration.max_kl:g}. Raise it, or build without it and --weights.")
+        lines.append(f"That is over --max-kl {calibration.max_kl:g}. Raise the budget, or do not quantise.")
     return "\n".join(lines)
 
 

@@ -16,7 +16,7 @@ _SECONDS_A_DAY = 86_400
 @run.command(name="list")
 @run.default
 def list_entries(*, as_json: JsonFlag = False) -> Status:
-    """List the cached engines, reference traces and data sets."""
+    """List the cached engines, calibrations, reference traces and data sets."""
     from llava_trt.engine.cache import entries
     from llava_trt.storage import cache_dir
 

@@ -212,6 +212,8 @@ class Measurements(Saved):
     search: SearchResult | None = None
     advice: dict[Stage, str] = Field(default_factory=dict)
     """In the subject's own terms."""
+    reasons: dict[Stage, str] = Field(default_factory=dict)
+    """Why a stage differs, where that is known without a search."""
     notes: list[str] = Field(default_factory=list)
     """How the comparison was adapted to the subject."""
     absent: list[Stage] = Field(default_factory=list)

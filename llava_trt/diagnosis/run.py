@@ -8,7 +8,7 @@ from llava_trt.diagnosis.asking.arguments import Location, sort_arguments
 from llava_trt.diagnosis.asking.cases import Scorer
 from llava_trt.diagnosis.asking.task import read_task
 from llava_trt.diagnosis.checks.examine import examine
-from llava_trt.diagnosis.checks.quantised import advise_calibration
+from llava_trt.diagnosis.checks.quantised import explain_quantising
 from llava_trt.diagnosis.checks.resizer import with_same_resizer
 from llava_trt.diagnosis.opening import Opener
 from llava_trt.diagnosis.record_only import record_only
@@ -51,9 +51,10 @@ def diagnose(
         subject, cases, precision, found = opener.open()
         subject = with_same_resizer(subject, cases, found)
         study = examine(subject, cases, task.questions, precision, arguments.settings, scorer, found)
-        advise_calibration(study, task.data, arguments.settings)
+        known = {"language"} if explain_quantising(study, task.data, arguments.settings) else set()
         judged, script = judge(found), {}
-        if (judged.causes or judged.unexplained) and arguments.settings.search_seconds:
+        unknown = judged.unexplained or any(cause.stage not in known for cause in judged.causes)
+        if unknown and arguments.settings.search_seconds:
             from llava_trt.diagnosis.bugs.naming import name_bugs  # It imports torch, which traces can do without.
 
             script = name_bugs(study, arguments.settings.search_seconds)

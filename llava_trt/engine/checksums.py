@@ -45,6 +45,15 @@ def damaged_file(folder: Path, names: list[str]) -> str | None:
     return None
 
 
+def is_intact(folder: Path) -> bool:
+    """Whether every file that the folder's checksums list is there, unchanged."""
+    try:
+        listed = _Checksums.model_validate_json((folder / CHECKSUMS_FILE).read_bytes()).files
+        return damaged_file(folder, [CHECKSUMS_FILE, *listed]) is None
+    except (OSError, ValueError):
+        return False
+
+
 def _stamp(file: Path) -> tuple[int, int, int]:
     """Writing to a file or copying it changes this, even if its modification time is kept."""
     status = file.stat()

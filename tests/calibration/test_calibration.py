@@ -27,8 +27,6 @@ SMALL = {"max_seq_len": 256, "max_batch_size": 1}
 
 @pytest.fixture(autouse=True)
 def short_replies(monkeypatch):
-    monkeypatch.setattr(requests, "REPLY_TOKENS", 8)
-    monkeypatch.setattr(samples, "REPLY_TOKENS", 8)
     monkeypatch.setattr(requests, "OWN_REPLY_TOKENS", 8)
 
 
@@ -40,7 +38,7 @@ def data(tmp_path_factory):
 @pytest.fixture
 def build(cli, checkpoints, data, tmp_path):
     def run(*flags, name="engine", model="llava", calibrate=True):
-        flags += ("--calibrate", data) * calibrate
+        flags += ("--calibrate", data, "--max-new-tokens", 8) * calibrate
         return cli("build", checkpoints(model), "-o", tmp_path / name, "--max-seq-len", 256, *flags)
 
     return run
@@ -122,7 +120,9 @@ def test_a_budget_is_met_a_looser_one_is_smaller_and_an_impossible_one_fails(bui
 def test_a_killed_calibration_goes_on_and_gives_the_same_engine(checkpoints, data, tmp_path, monkeypatch):
     def run(name):
         monkeypatch.setenv("LLAVA_TRT_CACHE", str(tmp_path / f"{name}-cache"))
-        return llava_trt.build(checkpoints("llava"), tmp_path / name, weights="int4", calibrate=data, **SMALL)
+        return llava_trt.build(
+            checkpoints("llava"), tmp_path / name, weights="int4", calibrate=data, max_new_tokens=8, **SMALL
+        )
 
     whole, real, rounded = run("whole"), passes.Passes._round, []
 
@@ -150,9 +150,27 @@ def test_with_no_data_the_model_writes_its_own_and_says_so(build):
 
 
 def test_no_image_is_on_both_sides(data):
-    chosen = requests.choose_requests(requests.read_data(requests.CalibrationOptions(calibrate=data)), "llava")
+    chosen = requests.choose_requests(requests.read_data(requests.CalibrationOptions(calibrate=data)), "llava", 8)
     taught, held = ({case.row.images[0].digest for case in side} for side in (chosen.taught, chosen.held_back))
     assert (len(taught), len(held), taught & held) == (18, 6, set())
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-64] + bytes(64), lambda data: data[:9], None])
+def test_a_damaged_cache_is_made_again(build, tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("LLAVA_TRT_CACHE", str(tmp_path / "cache"))
+    build("--weights", "int8", "--limit", 4, name="first", model="idefics3")
+    (file,) = tmp_path.glob("cache/calibrations/*/decoder.lm_head.8*")
+    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    assert "is damaged" in build("--weights", "int8", "--limit", 4, model="idefics3").err
+    assert len({(tmp_path / name / "decoder.weights").read_bytes() for name in ("first", "engine")}) == 1
+
+
+def test_a_log_about_one_image_is_taken_less_its_overlong_request(build, tmp_path):
+    (tmp_path / "cat.png").write_bytes(tiny.picture())
+    rows = [{"id": f"r{count}", "image": "cat.png", "prompt": "what " * count} for count in (*range(1, 8), 600)]
+    (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    built = build("--weights", "int8", "--calibrate", log, "--max-new-tokens", 2, calibrate=False)
+    assert (built.status, "Request r600 is left out" in built.err) == (0, True)
 
 
 def test_only_a_calibrated_manifest_has_the_new_format(build, models, tmp_path):
@@ -169,9 +187,11 @@ def test_the_diagnosis_gives_a_command_that_meets_its_budget(cli, models, data, 
     before = cli("diagnose", models("llava", weights="int4", **SMALL).folder, *flags, "-o", "before")
     (cause,) = before.json["causes"]
     assert (before.status, "the error grows most in layer" in cause["evidence"]) == (1, True)
-    assert cli(*shlex.split(cause["fix"].partition("run: llava-trt ")[2])).status == 0
+    assert cli(*shlex.split(cause["fix"].partition(": llava-trt ")[2])).status == 0
     after = cli("diagnose", "calibrated", *flags, "-o", "after")
     assert (after.status, "Calibration expects" in after.json["causes"][0]["evidence"]) == (0, True)
+    assert after.json["causes"][0]["fix"].startswith("Nothing")
+    assert read_manifest(tmp_path / "calibrated").settings.max_seq_len == 256
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ EVIDENCE = {
     "double BOS": "adds '<s>' at position 0",
     "tiling lost": "makes 1 tile of 32 x 32 and the reference 10",
     "wrong tap layer": "feature_layers [3] and the reference [2]",
-    "one bad tower layer": "tower first leaves the noise in layer 1",
+    "one bad tower layer": "tower's error starts in layer 1",
     "one bad decoder layer": "decoder.layers.1.mlp.down_proj.weight",
     "GELU for quick GELU in a patched tower": "the kernel is not the whole cause",
     "an attention kernel that drops old keys": "With plain attention the decoder agrees",

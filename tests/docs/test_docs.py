@@ -37,7 +37,7 @@ def anchors(page):
 def test_the_readme_runs_and_its_story_ends_as_told(checkpoints, models, cli, tmp_path, monkeypatch, capfd):
     def locally(code):
         code = code.replace(SMOLVLM, str(checkpoints("idefics3"))).replace("http://127.0.0.1:8080", url)
-        code = re.sub(r"-kl [\d.]+", "-kl 0.002", code).replace("-o report", "-o report --max-new-tokens 4")
+        code = re.sub(r"-kl [\d.]+", "-kl 0.01", code).replace("-o report", "-o report --max-new-tokens 4")
         return re.sub(r"MMBench_DEV_\w+|AI2D_TEST|mmbench_\w+\.tsv", "questions.tsv", code)
 
     monkeypatch.chdir(tmp_path)

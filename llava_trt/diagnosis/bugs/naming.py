@@ -91,7 +91,7 @@ def _bugs(inquiry: Inquiry, proof: Proof) -> list[Bug]:
             and not change.entry.stages == own[0].entry.stages == ("prompt",)
         ]
         values = [change for change in differing if change.entry.name == name and not change.entry.stacks]
-        description = " and ".join(change.description() for change in own)
+        description = _joined([change.description() for change in own])
         bugs.append(
             Bug(
                 name=name,
@@ -112,6 +112,10 @@ def _bugs(inquiry: Inquiry, proof: Proof) -> list[Bug]:
         )
     _share_flips(bugs)
     return bugs
+
+
+def _joined(descriptions: list[str]) -> str:
+    return "; ".join([*descriptions[:-1], f"and {descriptions[-1]}"]) if descriptions[1:] else descriptions[0]
 
 
 def _share_flips(bugs: list[Bug]) -> None:

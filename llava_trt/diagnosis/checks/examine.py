@@ -82,7 +82,7 @@ def record_reference(
         )
     floors, first = Floors(baseline, flows, precision), flows[0]
     passages = baseline.sweep(first) if sweep else []
-    with progress("Recording the reference's layers and controls"):
+    with progress("Recording the reference's layers"):
         for passage in passages:
             floors.of_passage(passage)
         for point in tensors.POINTS:
@@ -133,7 +133,7 @@ def examine(
     ]
     if left := [case for case in flipped if case in answers and case not in followed]:
         reason = "raise --max-flips" if len(flipped) > options.max_flips else "the traces lack them"
-        found.skip(f"{count(len(left), 'flipped row')}, stage by stage ({reason})")
+        found.skip(f"{count(len(left), 'changed answer')}, stage by stage ({reason})")
     if not reference.profile.reads_images:
         found.absent += IMAGE_STAGES
 

@@ -58,9 +58,9 @@ def record_flips(
         found.note(f"{_rows(by_both, expected)} left out, as both sides refused to answer.")
     if crashed := [case for case, answer in expected.items() if answer.crashed]:
         example = f"such as {crashed[0].index} ({expected[crashed[0]].error})"
-        found.skip(f"{count(len(crashed), 'row')} that the reference failed on, {example}", essential=True)
+        found.skip(f"{count(len(crashed), 'prompt')} that the reference failed on, {example}", essential=True)
     if silent := [case for case in baseline.cases if case not in answers]:
-        found.skip(f"the answers to {count(len(silent), 'row')}, which the engine does not show", essential=True)
+        found.skip(f"the answers to {count(len(silent), 'prompt')}, which the engine does not show", essential=True)
     found.uncompared = len(crashed) + len(silent)
     if flipped and {floors.precision.dtype, floors.precision.vision_dtype} != {"float32"}:
         _count_floor_flips(baseline, floors, found)
@@ -71,7 +71,7 @@ def record_refusals(subject: Runner, baseline: Baseline, answers: Answers, found
     """Rows that one side refused, and whose stages were therefore not compared. Each is a flip already."""
     flipped = {flip.index for flip in found.flips}
     if too_long := [case for case in baseline.too_long if case.index in flipped]:
-        evidence = f"{count(len(too_long), 'row')} did not fit in the engine's {baseline.limit:,} tokens, such as "
+        evidence = f"{count(len(too_long), 'prompt')} did not fit in the engine's {baseline.limit:,} tokens, such as "
         evidence += f"{too_long[0].index}. Give it room for longer prompts, or use smaller images."
         found.add(None, "refused rows", evidence, error=len(too_long))
     if taken := [case for case, answer in baseline.answers.items() if answer.error and case.index in flipped]:
@@ -83,7 +83,7 @@ def record_refusals(subject: Runner, baseline: Baseline, answers: Answers, found
 
 def _rows(cases: Sequence[Case], answers: Answers) -> str:
     example = f"{cases[0].index}: {answers[cases[0]].error}"
-    return f"1 row ({example}) was" if len(cases) == 1 else f"{len(cases):,} rows (such as {example}) were"
+    return f"1 prompt ({example}) was" if len(cases) == 1 else f"{len(cases):,} prompts (such as {example}) were"
 
 
 def record_accuracy(
@@ -113,14 +113,14 @@ def check_every_row(baseline: Baseline, floors: Floors, answers: Answers, found:
     ]
     if seen:
         differing = len({*other_ids, *other_pixels})
-        evidence = f"Pixels, tiles or token ids differ on {differing:,} of {count(len(seen), 'row')}."
+        evidence = f"Pixels, tiles or token ids differ on {differing:,} of {count(len(seen), 'prompt')}."
         found.add(None, "inputs of every row", evidence, error=differing, span=("image", "preprocess", "prompt"))
     noise = floors.logit_noise.value
     gaps = {case: gap for case in answers if (gap := answer_gap(expected[case], answers[case], noise)) is not None}
     widest = sorted(gaps, key=lambda case: -gaps[case])[:SUSPECTS]
     if widest:
         gap, floor = gaps[widest[0]], floors.logit_noise
-        evidence = f"The likeliest logits move by up to {number(gap)} (floor {number(floor.value)}), in "
+        evidence = f"The likeliest logits move by up to {number(gap)} (rounding alone gives {number(floor.value)}), in "
         evidence += f"{place(widest[0].index)}."
         found.add(
             None, "logits of every row", evidence, error=gap, floor=floor, span=STAGES[: STAGES.index("detokenize")]

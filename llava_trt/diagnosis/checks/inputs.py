@@ -43,7 +43,7 @@ def images(study: Study) -> None:
     if not study.reference.profile.reads_images:
         return
     if not any(flow["rgb"] for flow in study.flows):
-        study.found.skip("the image stages, as no row has an image")
+        study.found.skip("the image stages, as no prompt has an image")
         study.found.unvouched += IMAGE_STAGES
         return
     for point, difference in (("rgb", _image_difference), ("pixel_values", _pixel_difference)):

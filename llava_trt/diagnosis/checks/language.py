@@ -51,7 +51,7 @@ def logits(study: Study) -> None:
     readings = {passage: _read(study, passage, *run) for passage, run in runs.items()}
     rows = [passage for passage in readings if passage not in study.sweep]
     if not rows:
-        study.found.skip("the logits, which the engine showed for no row", essential=True)
+        study.found.skip("the logits, which the engine showed for no prompt", essential=True)
         return
     with_tower = "vision" in span_of("logits", study.subject.visible)
     floor = study.floors.language(max(passage.length for passage in rows), with_tower=with_tower)
@@ -146,7 +146,7 @@ def _measure(study: Study, path: Stage, name: str, readings: Sequence[Reading], 
     else:
         evidence = (
             f"{path.capitalize()} logits are off by up to {amount(worst.relative)} "
-            f"(floor {amount(floor.relative.value)}), with a mean KL of {number(figures['mean KL'])}."
+            f"(rounding alone gives {amount(floor.relative.value)}), with a mean KL of {number(figures['mean KL'])}."
         )
     if not floor.relative.usable:
         evidence += " transformers overflows at this precision too."

@@ -160,7 +160,7 @@ def _name_the_layer(study: Study, stack: Stack, errors: list[float], floors: lis
         return
     layer = at + stack.first
     where = "its patch embeddings" if layer < 0 else f"layer {layer}"
-    evidence = f"The {stack.name} first leaves the noise in {where}{', counting from 0' * (layer > 0)}."
+    evidence = f"The {stack.name}'s error starts in {where}{', counting from 0' * (layer > 0)}."
     study.found.add(stack.stage, "first layer", evidence, error=errors[at], floor=floors[at], decisive=False)
 
 

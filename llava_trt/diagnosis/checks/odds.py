@@ -54,9 +54,8 @@ class _Trial:
 
     @property
     def evidence(self) -> str:
-        return (
-            f"{self.opening}, the likeliest logits move by {number(self.gap or 0)} (floor {number(self.floor.value)})."
-        )
+        usual = f"rounding alone gives {number(self.floor.value)}"
+        return f"{self.opening}, the likeliest logits move by {number(self.gap or 0)} ({usual})."
 
 
 @check("the logits", "shows odds", "takes requests", unless="shows logits")
@@ -65,7 +64,7 @@ def odds(study: Study) -> None:
         study.found.skip("log-probabilities, which the engine did not give", essential=True)
         return
     if bare := sum(not (answer.top or answer.error) for answer in study.answers.values()):
-        study.found.skip(f"the logits of {count(bare, 'row')} that came without log-probabilities", essential=True)
+        study.found.skip(f"the logits of {count(bare, 'prompt')} that came without log-probabilities", essential=True)
     _Trials(study).run()
 
 
@@ -101,7 +100,7 @@ class _Trials:
             trials.append(drawing := self._probe("With a drawing", probes.about(pictures.plain())))
             if self._fails(drawing, "preprocess", self._within_drawing(drawing, flat)):
                 return None
-        trials.append(rows := self._compare(f"On {count(len(self._rows), 'row')}", self._rows, self._noise))
+        trials.append(rows := self._compare(f"On {count(len(self._rows), 'prompt')}", self._rows, self._noise))
         if not self._fails_on_rows(rows) and all(trial.judgement == "noise" for trial in trials):
             self._add(rows, "language", LANGUAGE_STAGES)
         return study.found.skip("logits beyond the likeliest few, which the engine does not show")
@@ -123,7 +122,7 @@ class _Trials:
         """The rows differ from the probes in their words, their length and their files."""
         if rows.judgement in ("unclear", "fault"):
             bare = [probes.without_images(case) for case in self._rows[:2]]
-            words = self._compare("On rows without their images, though other text agrees", bare, self._noise)
+            words = self._compare("On prompts without their images, though other text agrees", bare, self._noise)
             if words.judgement == "fault":
                 return self._fails(words, "prompt", _TEXT)
         with_images = any(case.conversation().images for case in self._rows)

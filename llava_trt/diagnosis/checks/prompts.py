@@ -30,7 +30,7 @@ def tokens(study: Study) -> None:
     own_stages = {"pipeline", "pixel_values"} <= study.subject.shows
     pairs = output_pairs(study, "input_ids")[::-1] if own_stages else list(_every_row(study))
     if not pairs:
-        study.found.skip("token ids, which the engine showed for no row")
+        study.found.skip("token ids, which the engine showed for no prompt")
         return
     differences = [
         _Difference(where, found, f"{len(got['token_ids'])} tokens against {len(expected['token_ids'])}")
@@ -75,13 +75,13 @@ def _every_row(study: Study) -> Iterator[Pair]:
                 other_rows.append((case, wanted, rows, retiled))
                 expected = retiled or expected
                 if not retiled and len(case.conversation().images) > 1 and _in_tiles(study, rows - wanted):
-                    study.found.skip("the token ids of rows whose several images are cut into other tiles")
+                    study.found.skip("the token ids of prompts whose several images are cut into other tiles")
                     continue  # The marks between tiles would be taken for the template's.
             yield place(case.index), expected, got
     if other_rows:
         case, wanted, rows, retiled = other_rows[0]
         evidence = f"For {place(case.index)}, the engine's prompt has {count(rows, 'image row')} and the reference's "
-        evidence += f"{wanted:,}{_in_tiles(study, rows - wanted)} ({count(len(other_rows), 'row')} like that)."
+        evidence += f"{wanted:,}{_in_tiles(study, rows - wanted)} ({count(len(other_rows), 'prompt')} like that)."
         stage, span = ("preprocess", ()) if retiled else _image_span(study, rows - wanted)
         fix = _TILING_FIX if stage == "preprocess" else None
         study.found.add(stage, "image rows", evidence, error=len(other_rows), span=span, fix=fix)

@@ -3,10 +3,12 @@
 import shlex
 from collections import defaultdict
 from itertools import pairwise
+from typing import Any
 
 from llava_trt.diagnosis.asking.settings import DiagnoseOptions
 from llava_trt.diagnosis.checks.layers import CURVE_TITLE
 from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.gate import gate
 from llava_trt.diagnosis.stages import LANGUAGE_STAGES
 from llava_trt.diagnosis.wording import listed, share
 from llava_trt.engine.manifest import Manifest
@@ -14,25 +16,48 @@ from llava_trt.options import flag_for
 
 SHOWN = 3
 USUAL_BUDGET = 0.05
+_ABOUT_THE_DATA = {"encoding", "answers_from", "prompt_style", "allow_image_host"}
 
 
-def advise_calibration(study: Study, data: str, options: DiagnoseOptions) -> None:
+def explain_quantising(study: Study, data: str, options: DiagnoseOptions) -> bool:
+    """Return whether quantising is known to be all that is wrong with the language model."""
     found = study.found
     manifest = study.pipeline.manifest if "pipeline" in study.subject.shows else None
     if not (manifest and manifest.settings.weights and manifest.settings.backend == "onnx"):
-        return
+        return False
     drifts = any(check.stage in LANGUAGE_STAGES and check.unsettled for check in found.checks)
-    if not drifts or "language" not in found.advice:
-        return
+    own = study.pipeline.source.identity == study.reference.source.identity and not study.pipeline.has_callers_code
+    if not (drifts and own and manifest.self_check.status == "passed"):
+        return False
+    bits = "4 and 8" if manifest.settings.weights == "int4" else "8"
+    found.reasons["language"] = f"Its weights were rounded to {bits} bits."
     if evidence := _costliest(study, manifest):
         found.add("language", "costliest layers", evidence, error=1, decisive=False)
+    if (budget := gate(found)) and budget.passed:
+        found.advice["language"] = "Nothing, since the engine is within its budget."
+    else:
+        found.advice["language"] = (
+            "Build it without quantising, or calibrate it. This gives the smallest engine whose odds stay within "
+            f"--max-kl of the original's: {_command(study, manifest, data, options)}"
+        )
+    return True
+
+
+def _command(study: Study, manifest: Manifest, data: str, options: DiagnoseOptions) -> str:
+    measured = [pairing.kl for pairing in study.found.injection if pairing.language == "engine" and pairing.kl]
+    budget = options.allow_kl or min([USUAL_BUDGET, *(kl / 2 for kl in measured)])
+    if manifest.calibration and manifest.calibration.held_back.kl:  # Or the same engine could come again.
+        budget = min(budget, manifest.calibration.held_back.kl / 2)
+    flags: dict[str, Any] = manifest.source.options.model_dump()
+    flags |= manifest.settings.model_dump(exclude={"backend", "weights", "tp_size"})
+    usual: dict[str, Any] = {"dtype": "float32", "vision_dtype": "float32", "max_batch_size": 8}
+    usual["max_seq_len"] = min(manifest.description.decoder.max_positions, manifest.description.default_max_seq_len)
+    flags |= {"max_kl": f"{budget:.2g}", "calibrate": data or None} | options.model_dump(include=_ABOUT_THE_DATA)
     words = ["llava-trt", "build", manifest.source.name, "-o", "calibrated"]
-    flags = manifest.source.options.model_dump() | options.model_dump(include={"encoding", "prompt_style"})
-    met = manifest.calibration and manifest.calibration.held_back.kl
-    flags |= {"calibrate": data or None, "max_kl": options.allow_kl or f"{min(USUAL_BUDGET, (met or 1) / 2):.2g}"}
-    words += [word for name, value in flags.items() if value for word in (flag_for(name), str(value))]
-    words += ["--no-tiling"] * bool(data and not study.pipeline.tiling)
-    found.advice["language"] += f" For the smallest engine within a budget, run: {shlex.join(words)}"
+    for name, given in flags.items():
+        values = given if isinstance(given, tuple) else [given] * (given not in (None, usual.get(name)))
+        words += [word for value in values for word in (flag_for(name), str(value))]
+    return shlex.join(words + ["--no-tiling"] * bool(data and not study.pipeline.tiling))
 
 
 def _costliest(study: Study, manifest: Manifest) -> str | None:

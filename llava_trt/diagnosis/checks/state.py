@@ -91,7 +91,7 @@ def rows_alone(study: Study) -> None:
         change = f"raised {error}" if error else f"has logits up to {number(gaps[case])} away"
         evidence = f"Among the others and with caches on, {place(case.index)} {change}, against its run alone."
         if not gaps[case]:
-            evidence = f"Alone, {count(len(gaps), 'row')} gave the same logits as among the others."
+            evidence = f"Alone, {count(len(gaps), 'prompt')} gave the same logits as among the others."
         _add(study, "batching", "rows alone", evidence, gaps[case], study.floors.logit_noise)
 
 

@@ -36,7 +36,7 @@ def tensors(study: Study) -> None:
         elif pairs and (floor := study.floors.of_span(point, subject.visible)):
             _check(study, point, pairs, floor)
         elif pairs:
-            study.found.skip(f"{name}, for which no noise floor could be measured", essential=True)
+            study.found.skip(f"{name}, for which rounding could not be measured", essential=True)
         elif any(flow[point] for flow in study.flows):
             study.found.skip(f"{name}, which the reference could not make from the engine's own input", essential=True)
     if "spliced" in subject.takes:
@@ -112,7 +112,8 @@ def _check(study: Study, point: str, pairs: list[Pair], floor: Floor) -> None:
 def _account(name: str, error: TensorError, where: str, floor: Floor, row: TensorError, row_of: str) -> str:
     if not error.relative:
         return f"The {name} are equal."
-    text = f"The {name} are off by {amount(error.relative)} (floor {amount(floor.relative.value)}) in {where}"
+    text = f"The {name} are off by {amount(error.relative)} in {where}"
+    text += f" (rounding alone gives {amount(floor.relative.value)})"
     if abs(error.norm_ratio - 1) > max(error.relative / 2, 1e-3):
         text += f", and their norm is {error.norm_ratio:.3f} times the reference's"
     if row.worst_row_error > 3 * error.relative:

@@ -133,7 +133,7 @@ def _check_endings(study: Study) -> None:
     evidence = "Each reply ends at its end token or its length limit."
     if wrong:
         evidence = (
-            f"In {count(len(wrong), 'row')}, such as {wrong[0].index}, the reply ends early or passes an end token."
+            f"In {count(len(wrong), 'prompt')}, such as {wrong[0].index}, the reply ends early or passes an end token."
         )
     study.found.add("sampling", "end of reply", evidence, error=len(wrong))
 

@@ -117,7 +117,7 @@ class Baseline:
     def follow(self, cases: Sequence[Case]) -> list[Flow]:
         """The reference's input and output at each stage, for those of the cases that it can supply."""
         flows = []
-        with progress(f"Tracing {count(len(cases), 'row')} through the reference", len(cases)) as advance:
+        with progress(f"Tracing {count(len(cases), 'prompt')} through the reference", len(cases)) as advance:
             for case in cases:
                 flow = Flow(case, self.side)
                 if self.reply(flow).ok and self.passage(flow).expected.ok:

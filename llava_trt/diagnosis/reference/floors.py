@@ -52,11 +52,11 @@ class Floors:
         self._baseline, self._flows = baseline, flows[:SAMPLE]
         self._distances: dict[Passage, LogitDistance | None] = {}
         passages = [baseline.passage(flow) for flow in self._flows]
-        with progress("Measuring the noise floor"):
+        with progress("Measuring what rounding alone does"):
             self.samples = [sample for passage in passages if (sample := self.of_passage(passage))]
             if not self.samples:
                 raise UserError(
-                    f"The traces have no noise floor for {precision.name}, and the reference cannot run here. "
+                    f"The traces have no measure of rounding for {precision.name}, and the reference cannot run here. "
                     "Record them again with the engine's --dtype, --vision-dtype and --embeds-dtype."
                 )
             self._whole = self.samples + self._from_pixels(passages)
@@ -95,7 +95,7 @@ class Floors:
         """Overflow is a result: nothing is then known to be noise. Any other failure leaves no floor to judge by."""
         if error and not error.startswith(NumericalError.__name__):
             raise UserError(
-                f"transformers failed while measuring the noise floor for {self.precision.name} ({error}). "
+                f"transformers failed while measuring rounding for {self.precision.name} ({error}). "
                 "Run the reference with --device cpu, or record its traces elsewhere with --record-only."
             )
         return error is not None

@@ -8,7 +8,7 @@ def wrong(found: Measurements, bug: Bug) -> str:
     if bug.rivals:
         either = " or it ".join([bug.description, *bug.rivals.values()])
         return f"Either the engine {either}. Its output is the same each way, so we cannot tell which. {proof(found)}"
-    also = f" It fits as well that it {listed(bug.also, 3, 'or')}." if bug.also else ""
+    also = f" The evidence also fits an engine that {bug.also[0]}." if bug.also else ""
     return f"The engine {bug.description}.{also} {proof(found)}"
 
 
@@ -16,13 +16,13 @@ def proof(found: Measurements) -> str:
     assert found.search
     bug, several = found.search.bugs[0], len(found.search.bugs) > 1
     rows, of, close = bug.reproduces.rows, bug.reproduces.of, bug.reproduces.within_rounding
-    changed = f"With {'all that we found' if several else 'that'} done to it, transformers"
+    changed = f"When transformers is made to do {'all that we found' if several else 'the same'}, it"
     gives = "answer" if found.answered else "values"
-    text = f"{changed} gives the engine's {gives} on {rows:,} of {count(of, 'prompt')} that the search did not use."
+    text = f"{changed} gives the engine's {gives} on {rows:,} of {count(of, 'fresh prompt')}."
     if found.search.whole:
         return text
-    own = f", as it does on {count(bug.probes, 'plainer prompt')} of our own" * bool(bug.probes)
-    return f"{text} It matches the engine up to rounding on {close or 'none'} of them{own}, so more may be wrong."
+    own = f" and on {count(bug.probes, 'plainer prompt')} of our own" * bool(bug.probes)
+    return f"{text} The odds match too on {close or 'none'} of them{own}, so more may be wrong."
 
 
 def unnamed(found: Measurements) -> str:

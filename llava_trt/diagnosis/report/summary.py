@@ -49,7 +49,8 @@ def headline(found: Measurements, judged: Judged) -> str:
 
 
 def account(found: Measurements, cause: Cause) -> Account:
-    return Account(bugs.wrong(found, cause.bug) if cause.bug else _wrong(cause), cost(found, cause), cause.fix)
+    wrong = bugs.wrong(found, cause.bug) if cause.bug else f"{_wrong(cause)} {found.reasons.get(cause.stage, '')}"
+    return Account(wrong.strip(), cost(found, cause), cause.fix)
 
 
 def _wrong(cause: Cause) -> str:
@@ -110,8 +111,9 @@ def cost(found: Measurements, cause: Cause) -> str:
         sentences += [sentence(text), swap.caveat if swap else ""]
     if made:
         answers = count(made, "more answer" if sentences else "answer")
-        given = "With this bug" if cause.bug else "Given the engine's values here"
-        sentences.append(f"{given}, transformers changes {answers} just as the engine does.")
+        given = "the same bug" if cause.bug else "the engine's values here"
+        same = "it" if made == 1 else "them"
+        sentences.append(f"It accounts for {answers}: given {given}, transformers changes {same} in the same way.")
     return " ".join(filter(None, sentences)) or "Its share of the changed answers was not measured."
 
 

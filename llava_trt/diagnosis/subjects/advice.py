@@ -33,7 +33,7 @@ def _language(model: Model) -> str | None:
         return None
     if settings.weights:
         finer = ", or with --weights int8" * (settings.weights == "int4")
-        smaller = " With --dtype float16, the weights still take half the room." * (settings.dtype == "float32")
+        smaller = " Unquantised, --dtype float16 takes half of float32's room." * (settings.dtype == "float32")
         return f"Quantised weights move the logits. Build without --weights{finer}.{smaller}"
     finer = {"bfloat16": "--dtype float16 or float32", "float16": "--dtype float32"}.get(settings.dtype, "")
     return finer and f"Try {finer}, for other kernels and finer rounding. If it still drifts, compare the weights."

@@ -55,7 +55,9 @@ class Values:
         array = self._array(point, value)
         if point == "prompt_logits":
             if len(array) != len(positions):
-                raise self._wrong(point, f"has {count(len(array), 'row')}", f"{len(positions)}, one for each position")
+                raise self._wrong(
+                    point, f"has {count(len(array), 'prompt')}", f"{len(positions)}, one for each position"
+                )
             return [{"positions": list(positions), "logits": array}]
         return [{"values": some_patches(array) if point == "tower_layers" else array}]
 
@@ -75,7 +77,9 @@ class Values:
             # Without the tokens, nothing says what the later rows followed.
             token_ids = fields.setdefault("token_ids", logits[:1].argmax(axis=-1).tolist())
             if "output_ids" in given and len(logits) != len(token_ids):
-                raise self._wrong("logits", f"has {count(len(logits), 'row')}", f"{len(token_ids)}, as output_ids has")
+                raise self._wrong(
+                    "logits", f"has {count(len(logits), 'prompt')}", f"{len(token_ids)}, as output_ids has"
+                )
             fields |= {"logits": logits[: len(token_ids)], "top": top_logprobs(logits[: len(token_ids)])}
         elif (odds := given.get("odds")) and all(len(top) > 1 for _, top in odds):
             fields["top"] = [sorted(top, reverse=True)[:TOP] for _, top in odds]

@@ -92,7 +92,7 @@ def _edit_in_words(left: str, old: str, right: str, new: str) -> str:
     elif old and new.endswith(old):
         old, new = "", new.removesuffix(old)
     action = f"puts {quoted(new)} for {quoted(old)}" if old and new else f"drops {quoted(old)}"
-    where = " and ".join(filter(None, [place("after", left), place("before", right)])) or "in the template"
+    where = ", ".join(filter(None, [place("after", left), place("before", right)])) or "in the template"
     return f"{action if old else f'adds {quoted(new)}'} {where}"
 
 
