@@ -26,7 +26,7 @@ def test_rows_that_the_engine_has_no_room_for_are_differences(bench):
     over = sum(length >= lengths[0] + 2 for length in lengths)
     found = bench.diagnose(Subject(bench.engine(max_seq_len=lengths[0] + 2), bench.checkpoint()))
     assert (found["verdict"], found["rows"], found["flips"]) == ("inconclusive", 8, over)
-    assert f"{over} rows did not fit" in " ".join(found["summary"])
+    assert f"{over} prompts did not fit" in " ".join(found["summary"])
 
 
 def _prompt_lengths(bench):
