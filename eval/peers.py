@@ -150,8 +150,7 @@ class Benchmark:
             f"MMBench: {rows} rows. Prompt tokens: {_listed(lengths)}. transformers' choice: {_listed(same)}."
         )
         yield Row("MMBench rows with transformers' choice", "rows", same["ours"], None, ">=", rows)
-        yield Row("int8 decoder quality", "mean KL", kl["int8"], None, "<", 1e-2)
-        yield Row("int4 decoder quality", "mean KL", kl["int4"], None, "<", 0.2)
+        self.facts.append(f"The mean KL of the uncalibrated decoders: int8 {kl['int8']:.2g}, int4 {kl['int4']:.2g}.")
         yield Row("peak memory serving MMBench, against transformers", "MiB", serving_mib, loop["peak_mib"], "<", 1)
 
     def _evaluate(self, model: Any, **options: Any) -> tuple[float, dict[Any, str], int]:

@@ -34,7 +34,7 @@ from llava_trt.prompt.conversation import Prompt
 
 STYLE, MAX_SEQ_LEN = "smolvlm", 1024
 PLAIN = {"int8": {"weights": "int8"}, "int4": {"weights": "int4"}}
-CALIBRATED = PLAIN | {f"KL {budget}": {"max_kl": budget} for budget in (0.05, 0.2)}
+CALIBRATED = PLAIN | {f"KL {budget}": {"max_kl": budget} for budget in (0.05, 0.2, 0.4)}
 PEERS = ("Q8_0", "Q5_K_M", "Q4_K_M", "Q4_0")
 Asked = list[tuple[Prompt, np.ndarray]]
 

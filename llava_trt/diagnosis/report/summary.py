@@ -121,7 +121,8 @@ def remainder(found: Measurements, judged: Judged) -> str:
     """What is left once every cause is removed."""
     sentences, left = list(filter(None, [bugs.unnamed(found)])), judged.unexplained
     if found.flips and len(judged.causes) > 1 and "all" in found.restored:
-        sentences.append(f"With every fault removed at once, {count(len(found.restored['all']), 'answer')} come back.")
+        back = len(found.restored["all"])
+        sentences.append(f"With every fault removed at once, {count(back, 'answer')} come{'s' * (back == 1)} back.")
     if left:
         which = f" ({'prompt' if len(left) == 1 else 'prompts'} {listed([flip.index for flip in left], 5)})"
         sentences.append(f"No fault was shown to explain {count(len(left), 'answer')}{which * (found.rows > 1)}.")
