@@ -1,6 +1,6 @@
 """Builds, self-checks and diagnoses a model of LLaVA-1.5-7B's size, and records the time and peak memory of each step.
 
-python eval/full_size.py [--scratch FOLDER] [--json]
+python eval/full_size.py [--scratch FOLDER] [--calibrate LAYERS] [--json]
 
 The checkpoint is in LLaVA's original format, with that model's config and random float16 weights. It needs Linux, about
 32 GB of disk, which is given back, and 22 GiB of memory. Exits with 1 if a step fails or passes that.
@@ -25,6 +25,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from llava_trt.cli.output import say_table
+from llava_trt.engine.probe_inputs import PASSAGE
 from llava_trt.memory import GIB
 from tests.support import tiny, tiny_original
 
@@ -72,13 +73,14 @@ class Step:
     outcome: str
 
 
-def write_checkpoint(folder: Path) -> None:
+def write_checkpoint(folder: Path, layers: int | None) -> None:
     """Each tensor is a slice of one pool of random numbers, and one shard is in memory at a time."""
     import torch
     import transformers
 
+    decoder = DECODER | {"num_hidden_layers": layers or DECODER["num_hidden_layers"]}
     with torch.device("meta"):
-        tensors = transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER)).state_dict()
+        tensors = transformers.LlamaForCausalLM(transformers.LlamaConfig(**decoder)).state_dict()
         width = DECODER["hidden_size"]
         projector = [torch.nn.Linear(TOWER["hidden_size"], width), torch.nn.GELU(), torch.nn.Linear(width, width)]
         tensors |= torch.nn.Sequential(*projector).state_dict(prefix="model.mm_projector.")
@@ -95,7 +97,7 @@ def write_checkpoint(folder: Path) -> None:
     tiny_original.write_json(folder / "pytorch_model.bin.index.json", {"weight_map": files})
     for file in sorted(set(files.values())):
         torch.save({name: draw(name) for name in files if files[name] == file}, folder / file)
-    tiny_original.write_json(folder / "config.json", DECODER | LLAVA)
+    tiny_original.write_json(folder / "config.json", decoder | LLAVA)
     tiny_original.save_tokenizer(folder)
     tiny_original.make_tower(folder / "tower", "clip", 0, TOWER)
 
@@ -117,12 +119,12 @@ def measure(*arguments: object) -> tuple[float, float, int, str, str]:
         return seconds, peak_gib, process.returncode, output.read(), note.strip()
 
 
-def build(checkpoint: Path, engine: Path) -> Step:
-    flags = ("--backend", "onnx", "--weights", "int8", "--max-seq-len", MAX_SEQ_LEN, "--json")
+def build(checkpoint: Path, engine: Path, *chosen: object) -> Step:
+    flags = ("--backend", "onnx", *chosen, "--max-seq-len", MAX_SEQ_LEN, "--json")
     seconds, peak, status, output, note = measure("build", checkpoint, "-o", engine, *flags)
     check = json.loads(output)["self_check"] if output else {"status": "", "summary": note}
     passed = status == 0 and check["status"] == "passed" and peak < LIMIT_GIB
-    return Step("build --weights int8", seconds, peak, passed, check["summary"])
+    return Step(f"build --weights {chosen[1]}", seconds, peak, passed, check["summary"])
 
 
 def diagnose(engine: Path, image: Path) -> Step:
@@ -135,26 +137,33 @@ def diagnose(engine: Path, image: Path) -> Step:
     return Step("diagnose", seconds, peak, passed, " ".join(result["summary"]))
 
 
-def run(scratch: Path) -> list[Step]:
+def run(scratch: Path, layers: int | None) -> list[Step]:
     checkpoint, engine, image = scratch / "checkpoint", scratch / "engine", scratch / "picture.png"
     os.environ["LLAVA_TRT_CACHE"] = str(scratch / "cache")
     image.write_bytes(tiny.picture(size=(640, 480)))
     print("Writing a random checkpoint...", file=sys.stderr, flush=True)
     # In a process of its own, because a child's peak memory starts from its parent's.
     with ProcessPoolExecutor(1, get_context("spawn")) as writer:
-        writer.submit(write_checkpoint, checkpoint).result()
-    return [build(checkpoint, engine), diagnose(engine, image)]
+        writer.submit(write_checkpoint, checkpoint, layers).result()
+    if layers:
+        words = np.random.default_rng(0).choice(PASSAGE.split(), (400, 60))
+        (data := scratch / "prompts.jsonl").write_text(
+            "\n".join(json.dumps({"prompt": " ".join(row)}) for row in words)
+        )
+        return [build(checkpoint, engine, "--weights", "int4", "--calibrate", data, "--max-new-tokens", NEW_TOKENS)]
+    return [build(checkpoint, engine, "--weights", "int8"), diagnose(engine, image)]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--scratch", type=Path, help="where the files go; default: the temporary folder")
+    parser.add_argument("--calibrate", type=int, metavar="LAYERS", help="only calibrate a decoder cut to this depth")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         if (free := shutil.disk_usage(scratch).free) < 32e9:
             parser.error(f"{scratch} has {free / 1e9:.0f} GB free, and this needs 32. Give --scratch another folder.")
-        steps = run(Path(scratch))
+        steps = run(Path(scratch), options.calibrate)
     machine = {"cores": os.cpu_count(), "memory_gib": round(psutil.virtual_memory().total / GIB, 1)}
     if options.json:
         print(json.dumps({**machine, "steps": list(map(asdict, steps))}))

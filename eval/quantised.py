@@ -129,7 +129,8 @@ def draw(points: list[Point], path: Path) -> None:
         label = series if series == "llama.cpp" else f"ours, {series}"
         axes.plot([point.megabytes for point in own], [point.kl for point in own], style, color=colour, label=label)
         for point in own:
-            axes.annotate(point.name, (point.megabytes, point.kl), (5, 4), textcoords="offset points", color=colour)
+            offset = (-34, -13) if point.name.startswith("KL") else (5, 4)
+            axes.annotate(point.name, (point.megabytes, point.kl), offset, textcoords="offset points", color=colour)
     axes.set(yscale="log", xlabel="the decoder's weights, MB", ylabel="mean KL of the first token")
     axes.margins(0.1)
     axes.spines[["top", "right"]].set_visible(False)
