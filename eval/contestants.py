@@ -6,13 +6,16 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+from mmbench_speed import processed
 from PIL import Image
 
 import llava_trt
+from llava_trt.prompt.conversation import Conversation
 
+Name = TypeVar("Name")
 _seeds = itertools.count()
 
 
@@ -36,6 +39,8 @@ class Contestant(Protocol):
         """Answer all the questions at once, greedily, with exactly `new_tokens` tokens each."""
         ...
 
+    def first_logits(self, conversation: Conversation) -> np.ndarray: ...
+
 
 def decode_rate(timings: Sequence[Timing]) -> float:
     """Tokens a second over all streams, while every one of them is decoding."""
@@ -45,7 +50,7 @@ def decode_rate(timings: Sequence[Timing]) -> float:
     return len(timings) * steps / (stop - start)
 
 
-def medians(rounds: int, measures: dict[str, Callable[[], float]]) -> dict[str, float]:
+def medians(rounds: int, measures: dict[Name, Callable[[], float]]) -> dict[Name, float]:
     """The measures take turns, so that a busy spell on the machine falls on all of them."""
     samples = [{name: measure() for name, measure in measures.items()} for _ in range(rounds)]
     return {name: statistics.median(sample[name] for sample in samples) for name in measures}
@@ -70,11 +75,20 @@ class Ours:
             timings[index].token_times.append(time.perf_counter() - started)
         return timings
 
+    def first_logits(self, conversation: Conversation) -> np.ndarray:
+        """Past the caches, which would spare a timed run these images."""
+        sampling = self.model.pipeline.sampling.override(max_new_tokens=1)
+        return (
+            self.model.pipeline.stream(conversation, sampling, raw_logits=True, bypass_cache=True)
+            .result()
+            .raw_logits[0]
+        )
+
 
 class Transformers:
-    """The plain way: `processor` and `generate`, in float32, with transformers' default attention and processor."""
+    """The plain way: `processor` and `generate`, with transformers' default attention and processor."""
 
-    def __init__(self, model: str, threads: int, device: str = "cpu") -> None:
+    def __init__(self, model: str, threads: int, device: str = "cpu", dtype: str = "float32") -> None:
         import torch
         import transformers
 
@@ -82,7 +96,8 @@ class Transformers:
         transformers.logging.disable_progress_bar()
         self.processor = transformers.AutoProcessor.from_pretrained(model)
         self.processor.image_processor.do_image_splitting = False
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32).to(device)
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=dtype).to(device)
+        self.dtype = dtype
 
     def answer(self, questions: Sequence[str], image: bytes | None, new_tokens: int) -> list[Timing]:
         [question] = questions
@@ -90,9 +105,14 @@ class Transformers:
         content = [{"type": "image"}] * bool(image) + [{"type": "text", "text": question}]
         text = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
         images = [Image.open(io.BytesIO(image)).convert("RGB")] if image else None
-        inputs = self.processor(text=text, images=images, return_tensors="pt").to(self.model.device)
+        inputs = self.processor(text=text, images=images, return_tensors="pt").to(self.model.device, self.model.dtype)
         self.model.generate(**inputs, do_sample=False, max_new_tokens=new_tokens, eos_token_id=None, streamer=clock)
         return [Timing(inputs["input_ids"].shape[1], clock.times[1:])]  # The first call passes the prompt.
+
+    def first_logits(self, conversation: Conversation) -> np.ndarray:
+        inputs = processed(self.processor, [conversation]).to(self.model.device, self.model.dtype)
+        output = self.model.generate(**inputs, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+        return output.logits[0][0].float().cpu().numpy()
 
 
 class _Clock:

@@ -25,6 +25,9 @@ SOURCE = ROOT / f"llama_cpp_python-{RELEASE}" / "vendor" / "llama.cpp"
 STOCK, ONE_TILE, EXACT = ROOT / "stock", ROOT / "one-tile", ROOT / "exact"
 """Programs and libraries: as released; patched to send an image's overview tile alone; and also without the blank
 line that ends the other tiles."""
+EXACT_TEMPLATE = Path(__file__).with_name("smolvlm_llama.jinja")
+"""With this, EXACT runs transformers' token ids."""
+PROJECTORS = {"mmproj": "f16"} | {f"mmproj-{dtype}": dtype for dtype in ("f32", "bf16", "q8_0")}
 PYTHON = ROOT / "python"
 """For `sys.path`: llama-cpp-python on the released libraries, and llama.cpp's package for writing GGUF files."""
 
@@ -39,9 +42,9 @@ _PROGRAMS = ("llama-server", "llama-quantize", "llama-imatrix")
 _SLICING_LINES = ("output.append(hparams, slices", "output.grid_x", "output.grid_y")
 
 
-def gguf(kind: str) -> Path:
-    """f16, q8_0, q4_0, or mmproj for the tower and the projector."""
-    return ROOT / f"{kind}.gguf"
+def gguf(kind: str, model: str = MODEL) -> Path:
+    """f16, q8_0, q4_0, or one of PROJECTORS for the tower and the projector."""
+    return ROOT / (f"{kind}.gguf" if model == MODEL else f"{Path(model).name}-{kind}.gguf")
 
 
 def _run(*words: object) -> None:
@@ -116,21 +119,22 @@ def build() -> None:
         _bind()
 
 
-def convert() -> None:
+def convert(kind: str, model: str = MODEL) -> Path:
     from llava_trt.checkpoint.source import locate
 
-    converter = (sys.executable, SOURCE / "convert_hf_to_gguf.py", locate(MODEL).folder)
-    flags = {"f16": ("--outtype", "f16"), "q8_0": ("--outtype", "q8_0"), "mmproj": ("--outtype", "f16", "--mmproj")}
-    for kind in (*flags, "q4_0"):
-        if not gguf(kind).exists():
-            with atomic_file(gguf(kind)) as scratch:
-                if kind in flags:
-                    _run(*converter, *flags[kind], "--outfile", scratch)
-                else:
-                    _run(STOCK / "llama-quantize", gguf("f16"), scratch, kind)
+    if not (path := gguf(kind, model)).exists():
+        with atomic_file(path) as scratch:
+            if kind == "q4_0":
+                _run(STOCK / "llama-quantize", convert("f16", model), scratch, kind)
+            else:
+                flags = ("--outtype", PROJECTORS[kind], "--mmproj") if kind in PROJECTORS else ("--outtype", kind)
+                converter = SOURCE / "convert_hf_to_gguf.py"
+                _run(sys.executable, converter, locate(model).folder, *flags, "--outfile", scratch)
+    return path
 
 
 if __name__ == "__main__":
     build()
-    convert()
+    for kind in ("f16", "q8_0", "q4_0", "mmproj"):
+        convert(kind)
     print(f"llama.cpp and the GGUF files are in {ROOT}.")

@@ -9,23 +9,22 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import httpx2
+import numpy as np
 from contestants import Timing
+
+from llava_trt.client.chat import chat_request
+from llava_trt.prompt.conversation import Conversation
 
 SLOTS, SLOT_TOKENS = 8, 1024
 _SECONDS_TO_START = 300
 
 
 @contextmanager
-def llama_server(
-    url_or_gguf: str, program: str, mmproj: str | None, threads: int, flags: Sequence[str] = ()
-) -> Iterator[str]:
-    """Yield the URL of a server that is running already, or of one started on loopback for a GGUF file."""
-    if url_or_gguf.startswith(("http://", "https://")):
-        yield url_or_gguf.rstrip("/").removesuffix("/v1")
-        return
+def llama_server(gguf: str, program: str, mmproj: str | None, threads: int, flags: Sequence[str] = ()) -> Iterator[str]:
+    """Yield the URL of a server started on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    settings = {"-m": url_or_gguf, "--mmproj": mmproj, "-t": threads, "--port": port}
+    settings = {"-m": gguf, "--mmproj": mmproj, "-t": threads, "--port": port}
     settings |= {"-np": SLOTS, "-c": SLOTS * SLOT_TOKENS}
     words = [str(word) for flag, value in settings.items() if value for word in (flag, value)]
     command, url = [program, *words, *flags, "--host", "127.0.0.1", "--offline", "--no-ui"], f"http://127.0.0.1:{port}"
@@ -50,7 +49,8 @@ def _is_healthy(url: str) -> bool:
 class LlamaServer:
     """Replies are not streamed, which would cost the server time, so only the last token's time is known."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, vocab_size: int) -> None:
+        self.url, self._vocab_size = url, vocab_size
         self._client = httpx2.Client(base_url=url, timeout=600, trust_env=False)
 
     def answer(self, questions: Sequence[str], image: bytes | None, new_tokens: int) -> list[Timing]:
@@ -70,3 +70,11 @@ class LlamaServer:
 
         with ThreadPoolExecutor(len(questions)) as clients:
             return list(clients.map(ask, questions))
+
+    def first_logits(self, conversation: Conversation) -> np.ndarray:
+        settings = {"max_tokens": 1, "temperature": 0, "logprobs": True, "top_logprobs": self._vocab_size}
+        reply = self._client.post("/v1/chat/completions", json=chat_request(conversation) | settings)
+        [first] = reply.raise_for_status().json()["choices"][0]["logprobs"]["content"]
+        listed = {token["id"]: token["logprob"] for token in first["top_logprobs"]}
+        # It takes the log of a float32 probability, which can be 0.
+        return np.maximum([listed[token] for token in range(self._vocab_size)], np.log(np.finfo(np.float32).tiny))

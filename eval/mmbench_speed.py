@@ -39,10 +39,11 @@ def run_eval(arguments: argparse.Namespace, data: Path, limit: int | None) -> di
             return {"choices": {line["index"]: line["choice"] for line in map(json.loads, file)}}
 
 
-def run_transformers(arguments: argparse.Namespace, style: str) -> dict[str, Any]:
-    """A row at a time, as the toolkits do, with the same prompts, tiles and dtype as `eval`."""
+def run_transformers(
+    arguments: argparse.Namespace, style: str, dtype: str | None = None, batch: int = 1
+) -> dict[str, Any]:
+    """With the same prompts and tiles as `eval`. By default in its dtype, and a row at a time as the toolkits do."""
     import torch
-    from PIL import Image
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     from llava_trt.multiple_choice.data import load_questions
@@ -50,26 +51,28 @@ def run_transformers(arguments: argparse.Namespace, style: str) -> dict[str, Any
     from llava_trt.multiple_choice.prompts import to_conversation
     from llava_trt.multiple_choice.questions import all_rows
 
-    device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    device, usual = ("cuda", "float16") if torch.cuda.is_available() else ("cpu", "float32")
     processor = AutoProcessor.from_pretrained(arguments.model)
     if hasattr(processor.image_processor, "do_image_splitting"):
         processor.image_processor.do_image_splitting = False
-    model = AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=dtype).to(device).eval()
-    choices, first_logits, prompt_tokens, started = {}, {}, 0, time.perf_counter()
-    settings = {"max_new_tokens": arguments.max_new_tokens, "return_dict_in_generate": True, "output_logits": True}
-    for row in all_rows(load_questions(arguments.data, arguments.limit)):
-        conversation = to_conversation(row, style)
-        images = [Image.open(io.BytesIO(file.data)).convert("RGB") for file in conversation.images]
-        inputs = processor(text=_prompt_text(processor, conversation), images=images, return_tensors="pt")
+    model = AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=dtype or usual).to(device).eval()
+    choices, started = {}, time.perf_counter()
+    rows = list(all_rows(load_questions(arguments.data, arguments.limit)))
+    for some in (rows[start : start + batch] for start in range(0, len(rows), batch)):
+        inputs = processed(processor, [to_conversation(row, style) for row in some]).to(device, model.dtype)
         with torch.inference_mode():
-            output = model.generate(**inputs.to(device, dtype), do_sample=False, **settings)
-        length = inputs["input_ids"].shape[1]
-        reply = processor.decode(output.sequences[0, length:], skip_special_tokens=True)
-        first_logits[row.index] = output.logits[0][0].float().cpu().numpy()
-        prompt_tokens += length
-        choices[row.index] = extract_choice(reply, row.options)
-    answering = time.perf_counter() - started
-    return {"choices": choices, "answering": answering, "first_logits": first_logits, "prompt_tokens": prompt_tokens}
+            output = model.generate(**inputs, do_sample=False, max_new_tokens=arguments.max_new_tokens)
+        replies = processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        choices |= {row.index: extract_choice(reply, row.options) for row, reply in zip(some, replies, strict=True)}
+    return {"choices": choices, "answering": time.perf_counter() - started}
+
+
+def processed(processor: Any, conversations: list[Any]) -> Any:
+    from PIL import Image
+
+    images = [[Image.open(io.BytesIO(file.data)).convert("RGB") for file in one.images] for one in conversations]
+    texts = [_prompt_text(processor, one) for one in conversations]
+    return processor(text=texts, images=images, padding=True, padding_side="left", return_tensors="pt")
 
 
 def _prompt_text(processor: Any, conversation: Any) -> str:

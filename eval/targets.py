@@ -21,6 +21,8 @@ class Row:
     target: float
     ceiling: float | None = None
     """The best figure that this machine's arithmetic or memory allows."""
+    our_kl: float | None = None
+    baseline_kl: float | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -39,9 +41,13 @@ def show(rows: Sequence[Row]) -> None:
         figures = ["" if value is None else f"{value:.4g}" for value in (row.ours, row.baseline)]
         ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
         share = f"{row.ours / row.ceiling:.0%}" if row.ceiling else ""
-        return [row.work, row.unit, *figures, ratio, f"{row.sense} {row.target:g}", "yes" if row.met else "NO", share]
+        kl = "" if row.our_kl is None else f"{row.our_kl:.2g}, {row.baseline_kl:.2g}"
+        verdict = [f"{row.sense} {row.target:g}", "yes" if row.met else "NO"]
+        return [row.work, row.unit, *figures, ratio, *verdict, share, kl]
 
-    say_table(["work", "unit", "ours", "baseline", "ratio", "target", "met", "of ceiling"], map(cells, rows))
+    say_table(
+        ["work", "unit", "ours", "baseline", "ratio", "target", "met", "of ceiling", "each side's KL"], map(cells, rows)
+    )
 
 
 def draw(rows: Sequence[Row], path: str) -> None:

@@ -12,7 +12,7 @@ EVAL = Path(__file__).parents[2] / "eval"
 sys.path.append(str(EVAL))
 
 import llama_server as launcher  # noqa: E402
-from llama_build import EXACT, MODEL, ONE_TILE, PYTHON, STOCK, gguf  # noqa: E402
+from llama_build import EXACT, EXACT_TEMPLATE, MODEL, ONE_TILE, PYTHON, STOCK, gguf  # noqa: E402
 
 __all__ = ["EXACT", "MODEL", "ONE_TILE", "STOCK", "gguf", "llama_server"]
 
@@ -28,7 +28,7 @@ def bindings():
 @contextmanager
 def llama_server(build, kind="f16", exact_prompt=False):
     """Yield the URL of SmolVLM-256M on one of the builds. With `exact_prompt`, EXACT runs transformers' token ids."""
-    flags = ("--chat-template-file", str(EVAL / "smolvlm_llama.jinja")) if exact_prompt else ()
+    flags = ("--chat-template-file", str(EXACT_TEMPLATE)) if exact_prompt else ()
     flags += ("-c", "16384") if build == STOCK else ()  # It cuts each image into 17 tiles.
     files = map(str, (gguf(kind), build / "llama-server", gguf("mmproj")))
     with launcher.llama_server(*files, usable_cores(), flags) as url:
