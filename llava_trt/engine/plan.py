@@ -42,6 +42,8 @@ class BuildPlan:
     @property
     def fingerprint(self) -> str:
         parts = [self.source.identity, self._choices(), self.options.language_engine, self.environment]
+        if self.options.vision_weights:  # A tower rounded in blocks still opens, but is slow, so it is built again.
+            parts.append("tower rounded by row")
         return fingerprint(*parts, *([self.calibration.model_dump()] if self.calibration else []))
 
     def settings(self, description: ModelDescription) -> BuildSettings:

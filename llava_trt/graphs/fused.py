@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from llava_trt.checkpoint.description import Activation, Decoder
 from llava_trt.checkpoint.weights import Weights
 from llava_trt.dtypes import cast_checked
 from llava_trt.errors import UserError
 from llava_trt.graphs.builder import Graph
 from llava_trt.graphs.layers import QUICK_GELU_SLOPE, CachedAttention, Layers
-from llava_trt.graphs.quantize import pack, quantize, scheme_for
+from llava_trt.graphs.quantize import LEVELLING_EPSILON, Scheme, pack, quantize, scheme_for, tower_scheme
 from llava_trt.graphs.weight_plan import PlannedWeights, product_of
 
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level. The others dequantise the weights at every step.
@@ -27,6 +29,8 @@ class FusedLayers(Layers):
         graph, kind = self.graph, self._quantization
         if kind is None:
             return graph.op("com.microsoft.FusedMatMul", x, self.weight(*names), transB=1)
+        if names[0].startswith("tower."):
+            return self._matmul_by_row(x, *names)
 
         name, inputs = "+".join(names), self.weights.shapes[names[0]][1]
         if isinstance(kind, PlannedWeights):  # Its scales were chosen among float16's values.
@@ -36,9 +40,6 @@ class FusedLayers(Layers):
             quantized = quantize(self.joined(names), scheme)
         if (gains := scheme.gains) is not None:
             x = graph.op("Mul", x, graph.weights.add(f"{name}.gains", lambda: gains))
-        if scheme.rotated:
-            blocks = graph.reshape(x, 0, 0, -1, scheme.block)
-            x = graph.reshape(graph.op("MatMul", blocks, graph.constant(scheme.rotation, "float32")), 0, 0, -1)
         scales = cast_checked(quantized.scales, scale_dtype, f"the weight {names[0]}", "")
         parts = [
             graph.weights.add(f"{name}.codes", lambda: pack(quantized.codes, scheme.bits)),
@@ -48,7 +49,7 @@ class FusedLayers(Layers):
             parts.append(graph.weights.add(f"{name}.zeros", lambda: pack(quantized.zeros, scheme.bits)))
         return graph.op(
             "com.microsoft.MatMulNBits",
-            x,
+            self._rotate(x, scheme),
             *parts,
             N=len(scales),
             K=inputs,
@@ -56,6 +57,29 @@ class FusedLayers(Layers):
             block_size=scheme.block,
             accuracy_level=_INT8_ARITHMETIC,
         )
+
+    def _matmul_by_row(self, x: str, name: str) -> str:
+        graph, (outputs, inputs) = self.graph, self.weights.shapes[name]
+        scheme = tower_scheme(outputs, inputs)
+        quantized = quantize(self.weights[name], scheme)
+        scales = cast_checked(quantized.scales[:, 0], "float32", f"the weight {name}", "")
+        signed = (quantized.codes - quantized.zeros[..., None]).view(np.int8).reshape(outputs, inputs)
+        parts = (
+            graph.weights.add(f"{name}.codes", lambda: signed.T),
+            graph.weights.add(f"{name}.scales", lambda: scales),
+        )
+        if scheme.levelled:
+            ones = graph.constant(np.ones(inputs), "float32")
+            x, gains = graph.node("SimplifiedLayerNormalization", [x, ones], 2, axis=-1, epsilon=LEVELLING_EPSILON)
+        product = graph.op("com.microsoft.DynamicQuantizeMatMul", self._rotate(x, scheme), *parts)
+        return graph.op("Div", product, gains) if scheme.levelled else product
+
+    def _rotate(self, x: str, scheme: Scheme) -> str:
+        if not scheme.rotated:
+            return x
+        graph = self.graph
+        blocks = graph.reshape(x, 0, 0, -1, scheme.block)
+        return graph.reshape(graph.op("MatMul", blocks, graph.constant(scheme.rotation, "float32")), 0, 0, -1)
 
     def rms_norm(self, x: str, module: str, eps: float) -> str:
         return self.graph.op("SimplifiedLayerNormalization", x, self.weight(f"{module}.weight"), axis=-1, epsilon=eps)

@@ -1,6 +1,7 @@
-"""Block-wise weight quantisation, in the layout of ONNX Runtime's MatMulNBits."""
+"""Weight quantisation, in the layout of ONNX Runtime's MatMulNBits."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from llava_trt.dtypes import Array
 
 # Four bits gain from giving up a block's extremes for finer steps. Each block keeps the best of these ranges.
 _INT4_RANGES = (1.0, 0.95, 0.9)
+LEVELLING_EPSILON = 1e-12
 _WEIGHTS_AT_ONCE = 2**17  # Few enough to stay in a core's cache.
 
 
@@ -24,6 +26,10 @@ class Scheme:
     """
     gains: Array | None = field(default=None, compare=False)
     """What each input is multiplied by first. Only calibration finds these."""
+    by_row: bool = False
+    """One scale for each row of weights and one for a whole tile's inputs: coarser, and faster on many tokens."""
+    levelled: bool = False
+    """Each token's inputs are first brought to the same norm, so that a few large tokens do not set that scale."""
 
     @functools.cached_property
     def rotation(self) -> Array:
@@ -42,6 +48,12 @@ def scheme_for(name: str, inputs: int, kind: str) -> Scheme:
         return Scheme(4, 32, rotated=False)
     block = 32 if inputs % 64 else 64  # The larger decodes about a quarter faster.
     return Scheme(8, block, rotated=inputs % block == 0 and "lm_head" not in name)
+
+
+def tower_scheme(outputs: int, inputs: int) -> Scheme:
+    """The layer that narrows is the MLP's second, whose inputs differ most from token to token."""
+    block = math.gcd(inputs, 32)
+    return Scheme(8, block, rotated=block > 1, by_row=True, levelled=outputs < inputs)
 
 
 @dataclass(frozen=True)
@@ -63,7 +75,8 @@ def quantize(weight: Array, scheme: Scheme) -> Quantized:
         if spare := -weight.shape[1] % scheme.block:
             rows = np.pad(rows, ((0, 0), (0, spare)))
         with np.errstate(invalid="ignore"):
-            parts = rounded(scheme.rotate(rows).reshape(-1, scheme.block))
+            rows = scheme.rotate(rows)
+            parts = _round_rows(rows, shape[1]) if scheme.by_row else rounded(rows.reshape(-1, scheme.block))
             for whole, part in zip((result.codes, result.scales, result.zeros), parts, strict=True):
                 whole[start : start + step].reshape(part.shape)[...] = part
     return result
@@ -75,6 +88,12 @@ def _round_int8(blocks: Array) -> tuple[Array, Array, Array]:
     np.rint(blocks, out=blocks)
     blocks += 128
     return blocks, scales, np.full(len(scales), 128)
+
+
+def _round_rows(rows: Array, blocks: int) -> tuple[Array, Array, Array]:
+    # Without VNNI, x86 adds each two neighbouring products in 16 bits. That saturates if the two codes pass 128.
+    scales = np.maximum(np.abs(rows).max(1), np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(1)) / np.float32(127)
+    return np.rint(rows / _nonzero(scales)[:, None]) + 128, scales.repeat(blocks), np.full(len(rows) * blocks, 128)
 
 
 def _round_int4(blocks: Array) -> tuple[Array, Array, Array]:

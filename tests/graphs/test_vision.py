@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from llava_trt.graphs.files import graph_path
+from llava_trt.graphs.quantize import quantize, round_trip, tower_scheme
 from llava_trt.graphs.write import write_vision
 from tests.support import tiny
 from tests.support.engines import read
@@ -39,6 +40,15 @@ def test_both_dialects_give_transformers_image_embeddings(variant, tmp_path):
     write_vision(read(folder), tmp_path, ["fused", "portable"], "float32")
     for dialect in ("fused", "portable"):
         np.testing.assert_allclose(image_embeds(tmp_path, dialect), torch.cat(features.pooler_output), atol=5e-5)
+
+
+@pytest.mark.parametrize("inputs", [33, 48, 768])
+def test_neighbouring_codes_of_a_tower_cannot_saturate_16_bits(inputs):
+    weight = np.abs(np.random.default_rng(0).normal(size=(64, inputs))).astype(np.float32)
+    scheme = tower_scheme(*weight.shape)
+    codes = quantize(weight, scheme).codes.reshape(weight.shape).astype(int) - 128
+    assert 120 * 255 < np.abs(255 * (codes[:, :-1:2] + codes[:, 1::2])).max() < 2**15
+    assert np.linalg.norm(round_trip(weight, scheme) - weight) < 0.02 * np.linalg.norm(weight)
 
 
 def test_an_int8_tower_is_rounded_but_close(checkpoints, tmp_path):

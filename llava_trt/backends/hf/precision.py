@@ -12,7 +12,15 @@ from llava_trt.backends.hf.anatomy import Anatomy, weights_of
 from llava_trt.backends.hf.families import VisionFamily, family_of
 from llava_trt.backends.hf.layerwise import casting_as_they_run, is_narrow, written_by
 from llava_trt.backends.hf.runtime import to_numpy
-from llava_trt.graphs.quantize import Quantized, Scheme, quantize, restored_rows, scheme_for
+from llava_trt.graphs.quantize import (
+    LEVELLING_EPSILON,
+    Quantized,
+    Scheme,
+    quantize,
+    restored_rows,
+    scheme_for,
+    tower_scheme,
+)
 from llava_trt.graphs.weight_plan import HEAD_PRODUCT, PlannedWeights, modules_of, product_of
 from llava_trt.options import Quantization
 
@@ -29,14 +37,16 @@ def _quantized_linears(
     layers = torch.nn.ModuleList(Anatomy(model).layers)
     parents = [(layers, "decoder.layers", weights), (model.get_output_embeddings(), HEAD_PRODUCT, weights)]
     if vision_weights and isinstance(family := family_of(model.config)(model), VisionFamily):
-        parents.append((family.tower_blocks, "", vision_weights))
+        parents.append((family.tower_blocks, "tower", vision_weights))
     for parent, prefix, kind in parents:
         modules = dict(parent.named_modules(prefix=prefix))
         for name, module in modules.items():
             if not (kind and (matrix := _matrix_name(module))):
                 continue
             if not isinstance(kind, PlannedWeights):
-                yield module, scheme_for(name, getattr(module, matrix).shape[1], kind), None
+                outputs, inputs = getattr(module, matrix).shape
+                scheme = tower_scheme(outputs, inputs) if prefix == "tower" else scheme_for(name, inputs, kind)
+                yield module, scheme, None
                 continue
             scheme, joined = kind.load(product := product_of(name))
             start = sum(len(modules[other].weight) for other in takewhile(name.__ne__, modules_of(product)))
@@ -71,11 +81,21 @@ def _write_restored(quantized: Quantized, scheme: Scheme, target: torch.Tensor) 
 
 @contextmanager
 def int8_activations(model: Any, weights: Rounding, vision_weights: Quantization | None) -> Iterator[None]:
-    """Round each quantised layer's input to int8 in symmetric blocks, as ONNX Runtime does."""
+    """Round each quantised layer's input to int8, as ONNX Runtime does."""
     with ExitStack() as hooks:
         for linear, scheme, _ in _quantized_linears(model, weights, vision_weights):
-            hooks.enter_context(linear.register_forward_pre_hook(partial(_round_input, scheme)))
+            rounding = _round_tile if scheme.by_row else _round_input
+            hooks.enter_context(linear.register_forward_pre_hook(partial(rounding, scheme)))
         yield
+
+
+def _round_tile(scheme: Scheme, _layer: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    values, *others = inputs
+    rotation = torch.from_numpy(scheme.rotation).to(values.device)
+    norms = (values.float().square().mean(-1, keepdim=True) + LEVELLING_EPSILON).sqrt() if scheme.levelled else 1.0
+    blocks = (values.float() / norms).unflatten(-1, (-1, scheme.block)) @ rotation
+    step = ((blocks.max().clamp(min=0) - blocks.min().clamp(max=0)) / 255).clamp(min=torch.finfo(torch.float32).tiny)
+    return (((blocks / step).round() * step @ rotation).flatten(-2) * norms).to(values.dtype), *others
 
 
 def _round_input(scheme: Scheme, _layer: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
