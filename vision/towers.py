@@ -34,7 +34,7 @@ SIZES = {
 # trtllm runs its tower on tensorrt. The first is the reference.
 SETTINGS = [
     *(("hf", dtype) for dtype in ("float32", "float16", "bfloat16")),
-    *(("onnx", dtype) for dtype in ("float32", "float16", "int8")),
+    *(("onnx", dtype) for dtype in ("float32", "float16", "bfloat16", "int8")),
     *(("tensorrt", dtype) for dtype in ("float32", "float16", "bfloat16")),
 ]
 

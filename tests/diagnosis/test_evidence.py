@@ -82,7 +82,7 @@ def test_a_failure_while_measuring_a_floor_is_not_called_overflow(bench, tmp_pat
 
     engine = bench.engine()
     monkeypatch.setattr(torch.nn.Linear, "forward", no_kernel)
-    with pytest.raises(llava_trt.UserError, match=r"failed while measuring the noise floor .*no kernel"):
+    with pytest.raises(llava_trt.UserError, match=r"failed while measuring rounding .*no kernel"):
         bench.diagnose(Subject(engine, bench.checkpoint()), limit=1, traces=tmp_path)
 
 

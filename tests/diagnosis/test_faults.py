@@ -52,7 +52,11 @@ def test_a_planted_fault_is_named(bench, name):
         assert result["causes"][0]["restores"] == result["flips"]
 
 
-@pytest.mark.parametrize(("recipe", "kind"), HEALTHY)
+@pytest.mark.parametrize(
+    ("recipe", "kind"),
+    # Every third pair has each model and each kind. The others are left to `make test-peers`.
+    [pytest.param(*pair, marks=[pytest.mark.peers] if place % 3 else []) for place, pair in enumerate(HEALTHY)],
+)
 def test_a_healthy_candidate_raises_no_alarm(bench, recipe, kind):
     result = run_healthy(bench, recipe, kind)
 

@@ -45,7 +45,7 @@ def test_traces_made_elsewhere_serve_where_the_checkpoint_is_missing(
     assert any("cannot run here" in gap for gap in healthy["not_checked"])
     assert [cause["stage"] for cause in quantised["causes"]] == ["language"]
     assert (len(reference_loads), contents(carried)) == (1, before)
-    with pytest.raises(llava_trt.UserError, match=r"no noise floor for .* handed over as float16"):
+    with pytest.raises(llava_trt.UserError, match=r"no measure of rounding for .* handed over as float16"):
         llava_trt.diagnose(engines[None], questions, traces=carried, embeds_dtype="float16", **FEW)
     with pytest.raises(llava_trt.UserError, match="is not on this machine"):
         llava_trt.diagnose(engines[None], prompt="a new question", traces=carried)

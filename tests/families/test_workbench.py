@@ -5,12 +5,12 @@ from vision import towers
 
 
 def test_the_tower_benchmark_measures_each_tower_and_says_what_it_could_not(monkeypatch, capsys):
-    monkeypatch.setattr(towers, "SETTINGS", [("hf", "float32"), ("hf", "bfloat16"), ("onnx", "bfloat16")])
+    monkeypatch.setattr(towers, "SETTINGS", [("hf", "float32"), ("hf", "bfloat16"), ("hf", "int8")])
     assert towers.main(["--size", "tiny", "--repeats", "1", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert [row["tower"] for row in rows[::3]] == ["CLIP", "SigLIP", "OpenCLIP"]
     assert all(1e-3 < row["error"] < 0.1 for row in rows[1::3])
-    assert all("bfloat16" in row["unavailable"] for row in rows[2::3])
+    assert all("--vision-weights" in row["unavailable"] for row in rows[2::3])
 
 
 def test_the_reproduction_runs_both_languages_on_both_sides(checkpoints, benchmark, tmp_path, capsys):

@@ -19,7 +19,7 @@ def test_smolvlm_gives_the_tokens_of_transformers():
 
     question, picture = sample_questions()[0] if ROOT.exists() else (PICTURES[-1].question, PICTURES[-1].png())
     # A short limit keeps the self-check's longest request short.
-    with llava_trt.load(SMOLVLM, backend="onnx", tiling=False, max_seq_len=320) as model:
+    with llava_trt.load(SMOLVLM, backend="onnx", tiling=False, max_seq_len=320, threads=1) as model:
         assert model.manifest.self_check.status == "passed"
         assert_parity(compare(Plain(SMOLVLM), model, question, [picture]))
 

@@ -344,7 +344,7 @@ def test_32_clients_at_once_get_the_answers_that_they_get_alone(chat, model):
 @pytest.mark.real_model
 def test_smolvlm_names_a_colour():
     red = b"P6 8 8 255 " + b"\xff\x00\x00" * 64
-    with llava_trt.load(SMOLVLM, tiling=False) as smolvlm, serving(smolvlm) as server:
+    with llava_trt.load(SMOLVLM, tiling=False, max_seq_len=320, threads=1) as smolvlm, serving(smolvlm) as server:
         asked = (image(red), "What colour is this image?")
         assert "red" in text_of(server.chat(*asked, max_tokens=12)).lower()
         assert text_of(server.chat(*asked, guided_choice=[" Blue", " Red", " Green"])) == " Red"

@@ -112,5 +112,5 @@ def test_schemathesis_finds_no_5xx(server, api, path, mode):
 
     check()
     print(dict(statuses))
-    assert statuses[200] > 0
+    assert statuses[200 if mode == schemathesis.GenerationMode.POSITIVE else 400] > 0
     assert server.slots_in_use() == 0

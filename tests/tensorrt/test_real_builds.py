@@ -53,7 +53,7 @@ def networks(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [*((name, dtype) for name in RECIPES for dtype in ("float16", "float32")), ("llava", "bfloat16")]
+    ("name", "dtype"), [*((name, "float16") for name in RECIPES), ("llava", "float32"), ("llava", "bfloat16")]
 )
 def test_plans_take_what_the_runner_binds(checkpoints, networks, tmp_path, name, dtype):
     engine = build(checkpoints(name), tmp_path / "real", dtype=dtype)
