@@ -63,6 +63,7 @@ class Inquiry:
         self._unused = Random(0).sample(others := [case for case in rows if case not in self.used], len(others))
         self._probes: dict[Sighting, probes.Probe] = {}
         self._unsolved: list[Clue] = []
+        self._first_twin = 1
         self.out_of_time = False
 
     def run(self) -> Proof:
@@ -127,6 +128,9 @@ class Inquiry:
     def _prove(self) -> Proof:
         proof = self._test()
         for _ in range(MOST_RETRIES):  # A row that fails may show one more bug, or a better value. It is then used.
+            if self._narrow(proof):
+                proof = self._test()
+                continue
             failed = next((seen for seen, passed in proof.rows.items() if not passed and self._far_off(seen)), None)
             if failed is None or any(clue.facet != "text" for clue in self._unsolved):
                 break
@@ -138,6 +142,21 @@ class Inquiry:
                     continue
             break
         return proof
+
+    def _narrow(self, proof: Proof) -> bool:
+        """Tokens only bound a value such as a penalty. Twins that narrow it are then used, and others take over."""
+        search, failed = self.search, [seen for seen, passed in proof.probes.items() if not passed]
+        clues = [clue for seen in failed for clue in clues_in(seen, "file") if clue.facet == "choices"]
+        if self._unsolved or not any(clue.facet == "choices" for clue in search.telling):
+            return False
+        with suppress(OutOfTime):
+            for clue in clues:
+                if not (search.holds(clue) or search.solve(clue)):
+                    break
+        if search.best == proof.changes:
+            return False
+        self._first_twin += probes.TWINS
+        return True
 
     def _far_off(self, seen: Sighting) -> bool:
         """Just over rounding, no change could shrink the difference enough to count."""
@@ -156,7 +175,7 @@ class Inquiry:
 
         for seen in dict.fromkeys(clue.seen for clue in search.telling if clue.seen in self._probes):
             held = [clue.facet for clue in search.clues if clue.seen is seen]
-            for version in range(1, probes.VERSIONS):
+            for version in range(self._first_twin, self._first_twin + probes.TWINS):
                 twin = self.witness.sighting(self._twin(self._probes[seen], version))
                 proof.probes[twin] = test(twin, held)
         for case in self._unused[:PROOF_ROWS]:

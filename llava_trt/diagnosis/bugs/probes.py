@@ -14,8 +14,9 @@ from llava_trt.prompt.conversation import Conversation, Message
 from llava_trt.vision.pixels import ImageFile
 
 NEW_TOKENS = 12
-VERSIONS = 4
-"""The first is for the search, and the others for the proof."""
+TWINS = 3
+"""Version 0 of a probe is for the search. Each proof takes this many of the others."""
+_OPENINGS = ("", "Use whole sentences. ", "Take your time. ", "I am curious. ")
 _QUESTIONS = (
     "Describe the picture, and then describe the picture again.",
     "What is the colour? Say what the colour is three times.",
@@ -36,7 +37,8 @@ class Probe:
 
     def case(self, version: int) -> Case:
         images = (self.picture(version),) if self.picture else ()
-        message = Message("user", (*images, _FILLER * self.padding + _QUESTIONS[version]))
+        opening, question = divmod(version, len(_QUESTIONS))
+        message = Message("user", (*images, _FILLER * self.padding + _OPENINGS[opening] + _QUESTIONS[question]))
         if self.frame is None:
             return prompt_case(Conversation((message,)), "probe", NEW_TOKENS)
         turns = tuple(message if turn.role == "user" else turn for turn in self.frame.messages)
@@ -54,8 +56,8 @@ def with_images(tiled: bool) -> list[Probe]:
         return (side + version) * (4 if tiled else 1), side + version
 
     return [
-        Probe("flat", lambda version: _file(Image.new("RGB", size(40, version), (50 + 45 * version,) * 3))),
-        Probe("flat", lambda version: _file(Image.new("RGB", size(50, version), _COLOURS[version]))),
+        Probe("flat", lambda version: _file(Image.new("RGB", size(40, version), (50 + 45 * (version % 4),) * 3))),
+        Probe("flat", lambda version: _file(Image.new("RGB", size(50, version), _COLOURS[version % 4]))),
         Probe("detail", lambda version: _speckled(size(15 if tiled else 57, version))),
         Probe("shape", lambda version: _speckled((900 + version, 200 if tiled else 560))),
     ]
