@@ -50,6 +50,12 @@ def test_a_value_that_no_guess_has_is_fitted(examiner):
     assert [bug["description"] for bug in named_bugs(outcome.result)] == ["uses a RoPE base of 73000"]
 
 
+def test_a_penalty_that_the_first_probe_only_bounds_is_narrowed(examiner):
+    outcome = examiner.run(replace(CASES["a hidden repetition penalty"], parameters=({"penalty": 1.9},)))
+    assert outcome.mark == "named and reproduced"
+    assert outcome.result["search"]["requests"] <= 32
+
+
 def test_two_bugs_with_the_same_output_are_both_named_and_neither_claimed(examiner):
     (cause,) = examiner.run(CASES["logits scaled"]).result["causes"]
     assert (cause["bug"], set(cause["candidates"])) == (None, {"logit-scale", "logprob-temperature"})

@@ -21,7 +21,7 @@ LEAST_NEEDED = 2
 SEARCH_ROWS, PROOF_ROWS = 4, 256
 SEARCH_SHARE = 0.7
 """Of the time. The rest is kept for the proof."""
-MOST_UNSOLVED, MOST_RETRIES = 2, 3
+MOST_UNSOLVED, MOST_RETRIES, MOST_REQUESTS = 2, 3, 32
 
 
 @dataclass
@@ -147,7 +147,8 @@ class Inquiry:
         """Tokens only bound a value such as a penalty. Twins that narrow it are then used, and others take over."""
         search, failed = self.search, [seen for seen, passed in proof.probes.items() if not passed]
         clues = [clue for seen in failed for clue in clues_in(seen, "file") if clue.facet == "choices"]
-        if self._unsolved or not any(clue.facet == "choices" for clue in search.telling):
+        bounded = any(clue.facet == "choices" for clue in search.telling)
+        if self._unsolved or not bounded or self.witness.requests + len(proof.probes) > MOST_REQUESTS:
             return False
         with suppress(OutOfTime):
             for clue in clues:
