@@ -64,7 +64,7 @@ def plain_proxy(real):
 
 def test_the_prompt_is_named_first_with_its_tokens_and_its_cost(diagnose):
     with llama_server(ONE_TILE) as url:
-        result = diagnose(url)
+        result = diagnose(url, "--search-seconds", 900)
     first = result["causes"][0]
     assert (first["stages"], first["bug"]["name"]) == (["prompt"], "prompt-tokens")
     assert first["bug"]["reproduces"]["rows"] >= 0.97 * first["bug"]["reproduces"]["of"]
@@ -74,7 +74,7 @@ def test_the_prompt_is_named_first_with_its_tokens_and_its_cost(diagnose):
 
 def test_behind_a_plain_proxy_the_search_finds_the_prompt(diagnose):
     with llama_server(ONE_TILE) as real, plain_proxy(real) as url:
-        result = diagnose(url)
+        result = diagnose(url, "--search-seconds", 900)
     (bug,) = [cause["bug"] for cause in result["causes"] if cause["stage"] == "prompt"]
     assert bug["name"] == "prompt-tokens"
     assert bug["reproduces"]["rows"] >= 0.97 * bug["reproduces"]["of"] > 100

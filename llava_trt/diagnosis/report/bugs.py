@@ -8,7 +8,7 @@ def wrong(found: Measurements, bug: Bug) -> str:
     if bug.rivals:
         either = " or it ".join([bug.description, *bug.rivals.values()])
         return f"Either the engine {either}. Its output is the same each way, so we cannot tell which. {proof(found)}"
-    also = f" The evidence also fits an engine that {bug.also[0]}." if bug.also else ""
+    also = f" The value is not certain: the evidence also fits an engine that {bug.also[0]}." if bug.also else ""
     return f"The engine {bug.description}.{also} {proof(found)}"
 
 
