@@ -175,7 +175,7 @@ def _advice(quantised: bool, quantised_tower: bool) -> dict[str, str]:
         "preprocess": "Its tiling and resizing are fixed in llama.cpp's tools/mtmd/mtmd-image.cpp.",
         "prompt": "Compare the GGUF file's tokenizer.chat_template and vocabulary with the checkpoint's. "
         "The tokens next to an image are fixed in llama.cpp's tools/mtmd/mtmd.cpp.",
-        "vision": tower,
+        "vision": f"{tower} For LLaVA, llama.cpp itself puts the class token last, in tools/mtmd/models/llava.cpp.",
         "projector": tower,
         "language": "Use a GGUF file with more bits, such as F16." if quantised else convert,
         "sampling": "llama.cpp does not read generation_config.json. Give it that file's penalties and end tokens.",

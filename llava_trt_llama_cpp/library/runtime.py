@@ -1,6 +1,6 @@
 """Everything that the subject can ask of the worker."""
 
-import logging
+import os
 
 import llama_cpp
 
@@ -8,10 +8,18 @@ from llava_trt_llama_cpp.library.decoder import Decoder
 from llava_trt_llama_cpp.library.tower import Tower
 from llava_trt_llama_cpp.messages import Facts, Settings
 
+_ERROR_LEVEL = 4  # ggml's. The bindings' own logger takes it for debugging, and drops the reason for a failure.
+
+
+@llama.llama_log_callback  # type: ignore[untyped-decorator, unused-ignore]
+def _log_errors(level: int, text: bytes, _: object) -> None:
+    if level == _ERROR_LEVEL:
+        os.write(2, text)
+
 
 class Runtime:
     def __init__(self, settings: Settings) -> None:
-        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+        llama.llama_log_set(_log_errors, None)
         llama_cpp.llama_backend_init()
         self.decoder = decoder = Decoder(settings)
         self.tower = Tower(settings, decoder.model, decoder.width)

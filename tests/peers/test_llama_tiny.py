@@ -5,6 +5,8 @@ import signal
 from contextlib import closing
 
 import pytest
+import torch
+from transformers.models.clip.modeling_clip import CLIPVisionEmbeddings
 
 import llava_trt
 from llava_trt_llama_cpp.subject import LlamaCpp
@@ -14,16 +16,32 @@ from tests.support.tiny import llava, picture
 pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("bindings")]
 
 
+@pytest.fixture(autouse=True)
+def class_token_last(monkeypatch):
+    """llama.cpp puts CLIP's class token after the patches. With that in the reference too, healthy files agree."""
+
+    def forward(self, pixel_values, **_):
+        patches = self.patch_embedding(pixel_values.to(self.class_embedding.dtype)).flatten(2).transpose(1, 2)
+        return (
+            torch.cat([patches, self.class_embedding.expand(len(patches), 1, -1)], 1) + self.position_embedding.weight
+        )
+
+    right = CLIPVisionEmbeddings.forward
+    monkeypatch.setattr(CLIPVisionEmbeddings, "forward", forward)
+    return right
+
+
 @pytest.fixture
 def files(checkpoints, tmp_path):
     return lambda *change, **fields: write_gguf(checkpoints("llava"), tmp_path, *change, **fields)
 
 
 @pytest.fixture
-def diagnose(models):
+def diagnose(checkpoints, tmp_path):
     def run(model, mmproj, prompt="What is this?", **options):
         asked = {"prompt": prompt, "images": [picture(size=(32, 32))], "max_new_tokens": 6}
-        return llava_trt.diagnose(model, mmproj=mmproj, reference=models("llava", "hf"), threads=1, **asked, **options)
+        options |= {"reference": checkpoints("llava"), "traces": tmp_path / "traces"}  # They hold the patched tower.
+        return llava_trt.diagnose(model, mmproj=mmproj, threads=1, **asked, **options)
 
     return run
 
@@ -42,6 +60,11 @@ def scaled(part):
 def test_it_keeps_the_contract(files, models):
     with closing(LlamaCpp(*files(), threads=1)) as subject:
         assert llava_trt.check_subject(subject, models("llava", "hf")) == []
+
+
+def test_llama_cpp_s_misplaced_class_token_is_found(files, diagnose, class_token_last, monkeypatch):
+    monkeypatch.setattr(CLIPVisionEmbeddings, "forward", class_token_last)
+    assert list(blamed(diagnose(*files()))) == ["vision"]
 
 
 def test_healthy_files_agree_from_the_pixels_on(files, diagnose):

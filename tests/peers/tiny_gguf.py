@@ -79,7 +79,7 @@ def _language(model, processor):
         "head_count_kv": config.num_key_value_heads,
         "layer_norm_rms_eps": config.rms_norm_eps,
         "tokenizer_model": "gpt2",
-        "tokenizer_pre": "gpt-2",
+        "tokenizer_pre": "smollm",  # With gpt-2, llama.cpp drops the space before punctuation.
         "token_list": tokens,
         "token_types": [3 if at in tokenizer.added_tokens_decoder else 1 for at in range(len(tokens))],
         "token_merges": list(map(" ".join, merges)),
