@@ -11,7 +11,7 @@ from llava_trt_llama_cpp.messages import Facts, Settings
 _ERROR_LEVEL = 4  # ggml's. The bindings' own logger takes it for debugging, and drops the reason for a failure.
 
 
-@llama.llama_log_callback  # type: ignore[untyped-decorator, unused-ignore]
+@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator, unused-ignore]
 def _log_errors(level: int, text: bytes, _: object) -> None:
     if level == _ERROR_LEVEL:
         os.write(2, text)
@@ -19,7 +19,7 @@ def _log_errors(level: int, text: bytes, _: object) -> None:
 
 class Runtime:
     def __init__(self, settings: Settings) -> None:
-        llama.llama_log_set(_log_errors, None)
+        llama_cpp.llama_log_set(_log_errors, None)
         llama_cpp.llama_backend_init()
         self.decoder = decoder = Decoder(settings)
         self.tower = Tower(settings, decoder.model, decoder.width)
