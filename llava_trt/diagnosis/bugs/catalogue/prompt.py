@@ -127,10 +127,10 @@ def _token_joints(scene: Scene) -> Iterator[Parameters]:
     insertions = [tuple(new) for new in ([run.tokenizer.bos_token], [run.tokenizer.eos_token], *spaces) if any(new)]
     if ours[1] in added:
         yield {"left": ("",), "old": pieces(ours[1:2]), "right": (), "new": ()}
-    joints = []
+    joints: list[tuple[tuple[str, ...], tuple[str, ...]]] = []
     for at, (left, right) in enumerate(pairwise(ours)):
         if left == EDGE:
-            joints.append((("",), tuple[str, ...]()))
+            joints.append((("",), ()))
         elif right in added - {EDGE} or left == run.image_id:
             joints.append((pieces([left]), pieces([right])))
         elif right != EDGE and ours[at + 2] in added - {EDGE} and run.tokenizer.decode([right]).isspace():
