@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, grammar_from
+from pydantic_core import to_json
 
 from llava_trt.dtypes import Array
 from llava_trt.errors import UserError, first_line
@@ -63,7 +64,7 @@ def _grammar_source(request: GenerationRequest) -> str | None:
     if wanted.type == "text":
         return None
     schema = wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"}
-    text = json.dumps(schema, ensure_ascii=False)
+    text = to_json(schema).decode()
     _check_size(len(text), MAX_FORMAT_CHARACTERS, "characters")
     _check_size(_count_subschemas(schema), MAX_SUBSCHEMAS, "subschemas")
     try:

@@ -1,5 +1,6 @@
 """The limits on a request that no flag changes. Each is checked before the work that it bounds."""
 
+import re
 import string
 from typing import Any
 
@@ -12,6 +13,7 @@ from llava_trt.server.schema import ChatRequest, CompletionRequest
 
 # Parsed, a value takes many times the bytes that it took in the body. Validated, it takes many times more.
 MAX_SEPARATORS = 500_000
+MAX_DIGITS = 2**22
 MAX_VALUES = 32_768
 MAX_DEPTH = 64
 MAX_MESSAGES = MAX_PROMPTS = MAX_FIELDS = 2048
@@ -23,6 +25,7 @@ MAX_BASE64_STRAYS = 2**20
 MAX_LOGPROBS = 2**17
 
 _TOKEN_ID_FIELDS = ("prompt", "prompt_token_ids")
+_LONG_NUMBER = re.compile(rb"[\[,:]\s{0,64}-?\d{64}")
 _BASE64 = f"{string.ascii_letters}{string.digits}+/-_".encode()
 
 
@@ -30,6 +33,8 @@ def parse_body(body: bytes) -> Any:
     """Unlike `json.loads`, refuses NaN, half a surrogate pair, and what would be slow to validate."""
     if len(body) > MAX_SEPARATORS and sum(map(body.count, (b",", b"[", b"{"))) > MAX_SEPARATORS:
         raise _too_many(MAX_SEPARATORS, "commas and opening brackets")
+    if len(body) > MAX_DIGITS and _is_mostly_long_numbers(body):
+        raise _too_many(MAX_DIGITS, "digits")
     try:
         content = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
@@ -38,6 +43,12 @@ def parse_body(body: bytes) -> Any:
         _check_counts(content)
         _check_values(content)
     return content
+
+
+def _is_mostly_long_numbers(body: bytes) -> bool:
+    """Parsing one takes the square of its length. The count comes first, as the search is slow on a large image."""
+    digits = len(body) - len(body.translate(None, string.digits.encode()))
+    return digits > max(MAX_DIGITS, len(body) // 2) and bool(_LONG_NUMBER.search(body))
 
 
 def _check_counts(fields: dict[str, Any]) -> None:

@@ -36,6 +36,12 @@ def test_too_many_of_anything_is_refused_by_its_count(server, route, body, words
     assert words in error_of(server.post(route, json=body), 413)["message"]
 
 
+def test_long_numbers_are_refused_unparsed_but_digits_in_a_string_are_not():
+    with pytest.raises(ApiError, match="4,194,304 digits"):
+        limits.parse_body(b'{"prompt": [' + b",".join([b"9" * 4000] * 1100) + b"]}")
+    assert len(limits.parse_body(b'{"user": "' + b"9" * 2**23 + b'"}')["user"]) == 2**23
+
+
 def test_a_request_at_the_limits_reaches_the_model(server):
     longest = {
         CHAT: [{"messages": [user("a", "b")] * 2048}, question(prompt_token_ids=[1] * 50_000)],
