@@ -1,7 +1,7 @@
 """Finds each side's fastest setting on this machine by trial, and how far that setting is from transformers."""
 
 import argparse
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from importlib.util import find_spec
@@ -12,6 +12,7 @@ from contestants import Contestant, Ours, Transformers, new_picture
 from llama_server import SLOT_TOKENS, LlamaServer, llama_server
 from mmbench_speed import run_transformers
 
+from llava_trt.backends.onnx.bfloat16_tower import has_bfloat16
 from llava_trt.cli.output import note
 from llava_trt.cores import usable_cores
 from llava_trt.multiple_choice.data import load_questions
@@ -43,8 +44,10 @@ class Fastest:
         prompts = [to_conversation(question.rows[0], self.style) for question in questions]
         self._logits = cache(lambda side: np.stack([side.first_logits(prompt) for prompt in prompts]))
 
-    def kl(self, side: Contestant) -> float:
-        """The first token's mean KL from float32 transformers."""
+    def kl(self, side: Contestant) -> float | None:
+        """The first token's mean KL from float32 transformers. A caller's own llama-server may take no images."""
+        if isinstance(side, LlamaServer) and self.arguments.llama_f16:
+            return None
         return float(kl_divergence(self._logits(self._transformers("float32")), self._logits(side)).mean())
 
     def _best(self, what: str, settings: Iterable[str], rate: Callable[[str], float]) -> str:
@@ -56,7 +59,7 @@ class Fastest:
 
     @cached_property
     def ours(self) -> Ours:
-        names = [name for name in TOWERS if name != "bfloat16" or find_spec("openvino")]
+        names = [name for name in TOWERS if name != "bfloat16" or (find_spec("openvino") and has_bfloat16())]
         towers = {name: self.engine(**TOWERS[name]) for name in names}
         close = [name for name, side in towers.items() if self.kl(side) < MAX_KL]
         return towers[self._best(f"Our towers within a KL of {MAX_KL}", close, lambda name: _warm_rate(towers[name]))]
@@ -77,24 +80,40 @@ class Fastest:
 
         return int(self._best("transformers' batch sizes on two questions", ("1", "8"), rate))
 
+    def _start(
+        self, stack: ExitStack, model: object, program: object, mmproj: str | None, flags: Sequence[str] = ()
+    ) -> LlamaServer:
+        url = stack.enter_context(llama_server(str(model), str(program), mmproj, usable_cores(), flags))
+        return LlamaServer(url, self.engine().model.description.decoder.vocab_size)
+
     def _serve(self, stack: ExitStack, weights: str, projector: str, attention: str = "on") -> LlamaServer:
-        files = [str(llama_build.convert(kind, self.arguments.model)) for kind in (weights, projector)]
+        model, mmproj = (llama_build.convert(kind, self.arguments.model) for kind in (weights, projector))
         flags = ("--chat-template-file", str(llama_build.EXACT_TEMPLATE), "--flash-attn", attention)
-        server = llama_server(files[0], str(llama_build.EXACT / "llama-server"), files[1], usable_cores(), flags)
-        return LlamaServer(stack.enter_context(server), self.engine().model.description.decoder.vocab_size)
+        return self._start(stack, model, llama_build.EXACT / "llama-server", str(mmproj), flags)
+
+    @property
+    def has_llama(self) -> bool:
+        return bool(self.arguments.llama_f16) or llama_build.EXACT.exists()
 
     @cached_property
     def llama(self) -> LlamaServer:
-        def rate(projector: str, attention: str = "on") -> float:
+        if given := self.arguments.llama_f16:
+            return self._start(self.stack, given, self.arguments.llama_server, self.arguments.mmproj)
+
+        @cache
+        def rate(projector: str, attention: str) -> float:
             with ExitStack() as stack:
                 return _warm_rate(self._serve(stack, "f16", projector, attention))
 
-        projector = self._best("llama.cpp's projectors", llama_build.PROJECTORS, rate)
+        projector = self._best("llama.cpp's projectors", llama_build.PROJECTORS, lambda kind: rate(kind, "on"))
         attention = self._best("llama.cpp's flash attention", ("on", "off"), partial(rate, projector))
         return self._serve(self.stack, "f16", projector, attention)
 
     @cached_property
     def llama_q8(self) -> LlamaServer:
+        if given := self.arguments.llama_q8:
+            return self._start(self.stack, given, self.arguments.llama_server, None)
+
         def rate(attention: str) -> float:
             with ExitStack() as stack:
                 side = self._serve(stack, "q8_0", "mmproj", attention)

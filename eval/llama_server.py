@@ -20,11 +20,16 @@ _SECONDS_TO_START = 300
 
 
 @contextmanager
-def llama_server(gguf: str, program: str, mmproj: str | None, threads: int, flags: Sequence[str] = ()) -> Iterator[str]:
-    """Yield the URL of a server started on loopback."""
+def llama_server(
+    url_or_gguf: str, program: str, mmproj: str | None, threads: int, flags: Sequence[str] = ()
+) -> Iterator[str]:
+    """Yield the URL of a server that is running already, or of one started on loopback for a GGUF file."""
+    if url_or_gguf.startswith(("http://", "https://")):
+        yield url_or_gguf.rstrip("/").removesuffix("/v1")
+        return
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    settings = {"-m": gguf, "--mmproj": mmproj, "-t": threads, "--port": port}
+    settings = {"-m": url_or_gguf, "--mmproj": mmproj, "-t": threads, "--port": port}
     settings |= {"-np": SLOTS, "-c": SLOTS * SLOT_TOKENS}
     words = [str(word) for flag, value in settings.items() if value for word in (flag, value)]
     command, url = [program, *words, *flags, "--host", "127.0.0.1", "--offline", "--no-ui"], f"http://127.0.0.1:{port}"
@@ -49,7 +54,8 @@ def _is_healthy(url: str) -> bool:
 class LlamaServer:
     """Replies are not streamed, which would cost the server time, so only the last token's time is known."""
 
-    def __init__(self, url: str, vocab_size: int) -> None:
+    def __init__(self, url: str, vocab_size: int = 0) -> None:
+        """Only `first_logits` needs `vocab_size`."""
         self.url, self._vocab_size = url, vocab_size
         self._client = httpx2.Client(base_url=url, timeout=600, trust_env=False)
 

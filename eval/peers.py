@@ -2,7 +2,8 @@
 
     python eval/peers.py QUESTIONS [--model MODEL] [--only PART ...] [--chart speed.svg]
 
-QUESTIONS is a circular MMBench file. llama.cpp is built and the model converted first, if that is not done yet.
+QUESTIONS is a circular MMBench file. llama.cpp's rows need `python eval/llama_build.py` first, or else --llama-f16 and
+--llama-q8, which are run as they are given.
 """
 
 import argparse
@@ -54,6 +55,8 @@ class Benchmark:
         ]
         self.sides = Fastest(arguments, stack, self.facts)
         self.fp32 = self.sides.engine().model
+        if not self.sides.has_llama:
+            self.facts.append("llama.cpp's rows are left out. Run eval/llama_build.py first.")
 
     def _row(self, work: str, unit: str, rates: dict[Contestant, float], target: float, ceiling: float | None) -> Row:
         """Of our side and then the other."""
@@ -61,7 +64,9 @@ class Benchmark:
 
     def first_token(self) -> Iterator[Row]:
         ours, fp32, int8 = self.sides.ours, self.sides.engine(), self.sides.engine(vision_weights="int8")
-        peers = {"transformers": (self.sides.transformers, 1.8), "llama.cpp": (self.sides.llama, 2.2)}
+        peers = {"transformers": (self.sides.transformers, 1.8)}
+        if self.sides.has_llama:
+            peers["llama.cpp"] = (self.sides.llama, 2.2)
         sides = {"ours": ours} | {name: side for name, (side, _) in peers.items()}
         length = self._same_length(sides, new_picture())
 
@@ -93,6 +98,8 @@ class Benchmark:
 
     def decode(self) -> Iterator[Row]:
         """The time for a long reply less the time for one token, so that prefill and HTTP cancel out."""
+        if not self.sides.has_llama:
+            return
         ours, theirs = self.sides.engine(weights="int8"), self.sides.llama_q8
         self._same_length({"ours": ours, "llama.cpp": theirs}, None)
 
@@ -134,22 +141,25 @@ class Benchmark:
         if dtype != "float32":
             exact = measure(run_transformers, self.arguments, sides.style)
         rate, choices = self._evaluate(ours.model)
-        # One request at a time, so that each finds the image and the prefix of the one before in its slot.
-        llama_rate, llama_choices = self._evaluate(sides.llama.url, concurrency=1)
-        rows = len(choices)
-        made = {"ours": choices, "transformers": loop["choices"], "llama.cpp": llama_choices}
-        same = {name: sum(exact["choices"][index] == one[index] for index in one) for name, one in made.items()}
-        self.facts.append(f"Of MMBench's {rows} rows, with float32 transformers' choice: {same}.")
+        rows, made = len(choices), {"ours": choices, "transformers": loop["choices"]}
         both = {ours: rate, sides.transformers: rows / loop["answering"]}
         yield self._row("MMBench, against transformers", "rows/s", both, 4, None)
-        yield self._row("MMBench, against llama-server", "rows/s", {ours: rate, sides.llama: llama_rate}, 2.2, None)
+        if sides.has_llama:
+            # One request at a time, so that each finds the image and the prefix of the one before in its slot.
+            theirs, made["llama.cpp"] = self._evaluate(sides.llama.url, concurrency=1)
+            yield self._row("MMBench, against llama-server", "rows/s", {ours: rate, sides.llama: theirs}, 2.2, None)
+        same = {name: sum(exact["choices"][index] == one[index] for index in one) for name, one in made.items()}
+        self.facts.append(f"Of MMBench's {rows} rows, with float32 transformers' choice: {same}.")
         yield Row("MMBench rows with transformers' choice", "rows", same["ours"], None, ">=", rows - CHANGED_CHOICES)
         yield Row("peak memory serving MMBench, against transformers", "MiB", self._serve(), loop["peak_mib"], "<", 1)
 
     def _same_length(self, sides: dict[str, Contestant], picture: bytes | None) -> int:
         lengths = {name: side.answer([QUESTION], picture, 1)[0].prompt_tokens for name, side in sides.items()}
-        if len(set(lengths.values())) > 1:
-            raise SystemExit(f"The sides do not run the same tokens: {lengths}.")
+        self.facts.append(f"Prompt tokens {'with an' if picture else 'with no'} image: {lengths}.")
+        # A caller's own llama-server keeps its template, but must still see one tile.
+        slack = self.fp32.description.vision.rows_per_tile - 1 if self.arguments.llama_f16 else 0
+        if max(lengths.values()) - min(lengths.values()) > slack:
+            raise SystemExit(f"The sides do not run the same prompt. {self.facts[-1]}")
         return lengths["ours"]
 
     def _evaluate(self, model: Any, **options: Any) -> tuple[float, dict[Any, str]]:
@@ -179,6 +189,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=llama_build.MODEL)
+    parser.add_argument("--llama-f16", help="a running llama-server's URL, or a GGUF file")
+    parser.add_argument("--llama-q8", help="the same, for Q8_0 weights")
+    parser.add_argument("--mmproj", help="the vision GGUF file, if --llama-f16 is a file")
+    parser.add_argument("--llama-server", default="llama-server", help="the program that serves those files")
     parser.add_argument("--limit", type=int, help="questions")
     parser.add_argument("--max-new-tokens", type=int, default=128, help="for MMBench")
     parser.add_argument("--kl-prompts", type=int, default=12)
@@ -187,7 +201,10 @@ def main() -> None:
     parser.add_argument("--chart", help="write an SVG chart of the ratios here")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    llama_build.build()
+    if bool(arguments.llama_f16) != bool(arguments.llama_q8):
+        parser.error("give both --llama-f16 and --llama-q8, or neither")
+    if not arguments.llama_f16 and (arguments.mmproj or arguments.llama_server != parser.get_default("llama_server")):
+        parser.error("--mmproj and --llama-server need --llama-f16 and --llama-q8")
     with ExitStack() as stack:
         benchmark, rows = Benchmark(arguments, stack), []
         for part in arguments.only:

@@ -41,7 +41,7 @@ def show(rows: Sequence[Row]) -> None:
         figures = ["" if value is None else f"{value:.4g}" for value in (row.ours, row.baseline)]
         ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
         share = f"{row.ours / row.ceiling:.0%}" if row.ceiling else ""
-        kl = "" if row.our_kl is None else f"{row.our_kl:.2g}, {row.baseline_kl:.2g}"
+        kl = ", ".join(f"{value:.2g}" for value in (row.our_kl, row.baseline_kl) if value is not None)
         verdict = [f"{row.sense} {row.target:g}", "yes" if row.met else "NO"]
         return [row.work, row.unit, *figures, ratio, *verdict, share, kl]
 

@@ -36,7 +36,7 @@ def parse_body(body: bytes) -> Any:
     if len(body) > MAX_DIGITS and _is_mostly_long_numbers(body):
         raise _too_many(MAX_DIGITS, "digits")
     try:
-        content = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
+        content = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON in UTF-8: {first_line(error)}.") from None
     if isinstance(content, dict):

@@ -1,6 +1,5 @@
 """A request's messages, text or embeddings -> what the language stage is asked. All of it blocks."""
 
-import base64
 import dataclasses
 import json
 import re
@@ -8,6 +7,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
+
+import pybase64
 
 from llava_trt.dtypes import Array
 from llava_trt.engine.model import Model
@@ -184,7 +185,7 @@ def _for_choice(sampling: Sampling, choice: int) -> Sampling:
 
 def _read_embeds(encoded: str) -> dict[str, Array]:
     try:
-        content = base64.b64decode("".join(encoded.split()), validate=True)
+        content = pybase64.b64decode("".join(encoded.split()), validate=True)
     except ValueError:
         raise ApiError(400, "prompt_embeds is not base64. Encode a safetensors file.", "prompt_embeds") from None
     # safetensors shows a file's metadata, which holds its format version, only when it reads from a path.

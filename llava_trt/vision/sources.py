@@ -1,11 +1,11 @@
 """The ways in which a caller can hand over an image. Nothing here uses the network."""
 
-import base64
 import os
 import re
 from pathlib import Path
 from urllib.parse import unquote
 
+import pybase64
 from PIL.Image import Image
 
 from llava_trt.errors import UserError
@@ -46,10 +46,10 @@ def parse_data_url(url: str, max_bytes: int, name: str = "the image") -> ImageFi
         raise UserError(f"Cannot read {name}: it is not a base64 data URL. Send data:image/png;base64,<the file>.")
     payload = url[header.end() :]
     # Encoders wrap lines, escape or leave out the padding, and use the URL-safe alphabet.
-    payload = "".join(unquote(payload).split()).rstrip("=")
+    payload = "".join(unquote(payload).split()).rstrip("=").replace("-", "+").replace("_", "/")
     check_file_size(name, len(payload) * 3 // 4, max_bytes)
     try:
-        return ImageFile(base64.b64decode(payload + "=" * (-len(payload) % 4), b"-_", validate=True), name)
+        return ImageFile(pybase64.b64decode(payload + "=" * (-len(payload) % 4), validate=True), name)
     except ValueError:
         raise UserError(f"Cannot read {name}: its data URL is not valid base64. Encode the file again.") from None
 
