@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,16 @@ from llava_trt.language.stream import FinishReason, Prefill, Step, TokenStream
 
 class _Closed(Exception):
     """Unwinds `generate` from inside a forward pass."""
+
+
+@dataclass
+class _Processor:
+    """transformers reads the signature of each processor's `__call__` at every token, which is slow for a method."""
+
+    process: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+    def __call__(self, token_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return self.process(token_ids, scores)
 
 
 class Generation:
@@ -51,7 +62,7 @@ class Generation:
             model.generate(
                 input_ids=token_ids,  # Beside embeddings, only the penalties read these.
                 **arguments,
-                logits_processor=LogitsProcessorList([self._adjust]),
+                logits_processor=LogitsProcessorList([_Processor(self._adjust)]),
                 custom_generate=self._decode,
                 **generate_arguments(model.generation_config, request.sampling, len(request.embeds), self._budget),
             )
@@ -79,7 +90,9 @@ class Generation:
         return decoding_loop(
             model,
             input_ids,
-            logits_processor=LogitsProcessorList([self._receive, *logits_processor, self._choose]),
+            logits_processor=LogitsProcessorList(
+                [_Processor(self._receive), *logits_processor, _Processor(self._choose)]
+            ),
             stopping_criteria=StoppingCriteriaList([length, send]),
             generation_config=generation_config,
             **model_kwargs,
