@@ -3,6 +3,9 @@ BIN := .venv/bin
 # On Linux, PyPI's torch brings gigabytes of CUDA libraries. `make TORCH_INDEX=` takes it even where there is no GPU.
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
+# Compiling every installed module would take minutes. The tests compile those that they import, and must keep them.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu test-peers lint
 
 demo: .venv/.installed
@@ -41,5 +44,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | .venv/.torch
-	$(BIN)/pip install --quiet -e '.[dev]'
+	$(BIN)/pip install --quiet --no-compile -e '.[dev]'
 	touch $@ .venv/.installed

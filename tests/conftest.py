@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 from typing import NamedTuple
@@ -14,6 +15,12 @@ from tests.support.exports import export_vision
 # The suite runs a process per core, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# torch and transformers make millions of objects that live for good, and each full collection would visit them all.
+gc.set_threshold(20_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

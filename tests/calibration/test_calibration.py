@@ -155,6 +155,7 @@ def test_no_image_is_on_both_sides(data):
     assert (len(taught), len(held), taught & held) == (18, 6, set())
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize("damage", [lambda data: data[:-64] + bytes(64), lambda data: data[:9], None])
 def test_a_damaged_cache_is_made_again(build, tmp_path, monkeypatch, damage):
     monkeypatch.setenv("LLAVA_TRT_CACHE", str(tmp_path / "cache"))
@@ -181,6 +182,7 @@ def test_only_a_calibrated_manifest_has_the_new_format(build, models, tmp_path):
     assert (ours["format_version"], plain["format_version"], "calibration" in plain) == (2, 1, False)
 
 
+@pytest.mark.peers
 def test_the_diagnosis_gives_a_command_that_meets_its_budget(cli, models, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags = ("--data", data, "--max-new-tokens", 4, "--max-flips", 1, "--allow-kl", 0.002, "--json")

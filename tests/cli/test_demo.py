@@ -1,9 +1,12 @@
 import re
 
+import pytest
+
 from llava_trt.cli.demo_pictures import PICTURES, QUESTIONS
 from llava_trt.multiple_choice.data import load_questions
 
 
+@pytest.mark.peers
 def test_the_demo_answers_and_compares_and_can_run_again(cli, checkpoints, tmp_path):
     arguments = ("demo", "--model", checkpoints("idefics3"), "--backend", "onnx", "-o", tmp_path)
     first = cli(*arguments)

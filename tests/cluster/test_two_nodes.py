@@ -127,6 +127,7 @@ def test_a_mistake_on_a_node_is_one_line_that_names_it(cli, cluster, data, tmp_p
     assert "Traceback" not in done.err
 
 
+@pytest.mark.peers
 def test_each_worker_has_its_gpu_and_a_job_that_kills_workers_ends_the_run(cluster, checkpoints, models, monkeypatch):
     def where(model, _):
         return ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"]
@@ -141,6 +142,7 @@ def test_each_worker_has_its_gpu_and_a_job_that_kills_workers_ends_the_run(clust
             workers.call(lambda model: os._exit(1))
 
 
+@pytest.mark.peers
 def test_a_diagnosis_on_the_cluster_equals_the_local_one(
     cli, cluster, engine, data, checkpoints, tmp_path, monkeypatch
 ):
@@ -256,6 +258,7 @@ class TestReplicas:
         assert not re.search("Traceback|raylet|INFO", log.read_text())
 
 
+@pytest.mark.peers
 def test_a_local_run_resumes_on_the_cluster_and_a_lost_node_costs_no_rows(
     cluster, engine, data, local_run, tmp_path, monkeypatch
 ):

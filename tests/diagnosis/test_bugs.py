@@ -34,9 +34,9 @@ def test_each_kind_in_the_catalogue_is_planted_by_the_examiner():
     "name",
     [
         "EXIF ignored + the reply is stripped",
-        "the template's system turn lost + a minimum length",
+        pytest.param("the template's system turn lost + a minimum length", marks=pytest.mark.peers),
         "BGR from OpenCV + the final norm applied at the tap",
-        "an image takes one position",
+        pytest.param("an image takes one position", marks=pytest.mark.peers),
     ],
 )
 def test_bugs_behind_a_plain_server_are_named(examiner, name):
@@ -50,6 +50,7 @@ def test_a_value_that_no_guess_has_is_fitted(examiner):
     assert [bug["description"] for bug in named_bugs(outcome.result)] == ["uses a RoPE base of 73000"]
 
 
+@pytest.mark.peers
 def test_a_penalty_that_the_first_probe_only_bounds_is_narrowed(examiner):
     outcome = examiner.run(replace(CASES["a hidden repetition penalty"], parameters=({"penalty": 1.9},)))
     assert outcome.mark == "named and reproduced"
@@ -79,6 +80,7 @@ def test_no_search_runs_for_a_healthy_server_or_with_no_time(examiner, name, sec
     assert examiner.run(CASES[name], search_seconds=seconds).result["search"] is None
 
 
+@pytest.mark.peers
 def test_a_shown_tensor_is_fitted_directly(bench):
     def shifted(right):
         class Shifted:
@@ -95,6 +97,7 @@ def test_a_shown_tensor_is_fitted_directly(bench):
     assert [bug["name"] for bug in named_bugs(result)] == ["normalisation"]
 
 
+@pytest.mark.peers
 def test_one_prompt_is_enough(examiner):
     checkpoint = examiner.checkpoint("quiz")
     with serving(CASES["two BOS tokens"].engine(checkpoint)) as url:

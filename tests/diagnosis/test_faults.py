@@ -5,6 +5,7 @@ import pytest
 from eval.faults import HEALTHY, PASSES, named, run_fault, run_healthy
 from eval.planted import FAULTS
 from llava_trt.diagnosis.stages import STAGES
+from tests.support.tiers import quick_only
 
 EVIDENCE = {
     "double BOS": "adds '<s>' at position 0",
@@ -33,15 +34,33 @@ FLIPPING = {
     "a hidden repetition penalty",
     "a scorer that trips on a leading space",
 }
+QUICK = {
+    "EXIF and alpha ignored",
+    "crop for pad",
+    "double BOS",
+    "wrong tap layer",
+    "pixel-shuffle order",
+    "splice off by one",
+    "RoPE base",
+    "an error only past 300 tokens",
+    "prefill logits from the row before",
+    "decode position off by one",
+    "a prefix-cache key without the image",
+    "a hidden repetition penalty",
+    "a garbled first token when logits are gathered",
+    "broken streaming",
+    "a scorer that trips on a leading space",
+    "two at once: a tower layer and a decoder layer",
+}
 
 
 def test_the_matrix_covers_every_stage():
-    assert {stage for fault in FAULTS.values() for stage in fault.stages} == set(STAGES)
+    assert {stage for name in QUICK for stage in FAULTS[name].stages} == set(STAGES)
     assert FAULTS.keys() >= EVIDENCE.keys() | FLIPPING
     assert min(len(FAULTS), len(HEALTHY)) >= 20
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", quick_only(FAULTS, QUICK))
 def test_a_planted_fault_is_named(bench, name):
     result = run_fault(bench, FAULTS[name])
 
@@ -52,11 +71,8 @@ def test_a_planted_fault_is_named(bench, name):
         assert result["causes"][0]["restores"] == result["flips"]
 
 
-@pytest.mark.parametrize(
-    ("recipe", "kind"),
-    # Every third pair has each model and each kind. The others are left to `make test-peers`.
-    [pytest.param(*pair, marks=[pytest.mark.peers] if place % 3 else []) for place, pair in enumerate(HEALTHY)],
-)
+# Every third pair has each model and each kind.
+@pytest.mark.parametrize(("recipe", "kind"), quick_only(HEALTHY, HEALTHY[::3]))
 def test_a_healthy_candidate_raises_no_alarm(bench, recipe, kind):
     result = run_healthy(bench, recipe, kind)
 

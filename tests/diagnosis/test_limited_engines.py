@@ -42,7 +42,7 @@ def test_without_logits_nothing_passes_and_a_gross_fault_still_shows(bench, ques
     assert named(llava_trt.diagnose(limited(bench.engine(weights="int4")), questions, limit=3)) == {"language"}
 
 
-@pytest.mark.parametrize(("scale", "causes"), [(1, set()), (1.5, {"language"})])
+@pytest.mark.parametrize(("scale", "causes"), [pytest.param(1, set(), marks=pytest.mark.peers), (1.5, {"language"})])
 def test_a_users_own_tensorrt_llm_engine_on_the_stand_in(trtllm_stand_in, bench, questions, tmp_path, scale, causes):
     own = tmp_path / "language"
     build(bench.checkpoint(), trtllm_stand_in, tmp_path, dtype="float16")

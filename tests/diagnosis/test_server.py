@@ -16,6 +16,7 @@ from llava_trt.vision.pixels import ImageFile
 from tests.server.support import serving
 from tests.stand_ins.servers import stand_in_server
 from tests.support import tiny
+from tests.support.tiers import quick_only
 
 
 def diagnose_served(model, bench, reference=None, **options):
@@ -38,10 +39,10 @@ def test_a_healthy_server_matches_as_far_as_it_shows(cli, bench, questions, tmp_
     assert "match" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["EXIF and alpha ignored", "double BOS", "crop for pad", "tiling lost", "one bad tower layer", "int4 decoder"],
-)
+SERVED = ["double BOS", "crop for pad", "int4 decoder", "EXIF and alpha ignored", "tiling lost", "one bad tower layer"]
+
+
+@pytest.mark.parametrize("name", quick_only(SERVED, SERVED[:3]))
 def test_a_servers_fault_is_named(bench, name):
     subject = FAULTS[name].plant(bench)
     found = diagnose_served(subject.model, bench, subject.reference, dtype="float32")

@@ -86,6 +86,7 @@ def test_a_reference_that_fails_only_in_stages_says_how(models, tmp_path, monkey
         llava_trt.diagnose(engine, prompt="hi", max_new_tokens=1, traces=tmp_path)
 
 
+@pytest.mark.peers
 def test_sides_that_do_not_fit_together_take_turns(bench, questions, tmp_path, monkeypatch):
     loaded = []
 

@@ -32,6 +32,7 @@ from tests.families.support import (
 from tests.support import tiny_original
 from tests.support.plain import question, read
 from tests.support.shared_data import shared
+from tests.support.tiers import quick_only
 from tests.support.tiny_original import whole
 
 pytestmark = pytest.mark.usefixtures("no_hub")
@@ -59,7 +60,7 @@ def folder(checkpoints, tmp_path):
     return shutil.copytree(checkpoints("original"), tmp_path / "copy")
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", quick_only(CASES, ["llama", "qwen2-siglip", "lora", "open-clip-gelu-held"]))
 def test_the_engine_the_reference_and_the_conversion_follow_the_recipe(case, tmp_path):
     make, frame = CASES[case]
     saved = make(tmp_path / "original")

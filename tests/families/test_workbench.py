@@ -1,9 +1,12 @@
 import json
 
+import pytest
+
 from eval import reproduce_mmbench
 from vision import towers
 
 
+@pytest.mark.peers
 def test_the_tower_benchmark_measures_each_tower_and_says_what_it_could_not(monkeypatch, capsys):
     monkeypatch.setattr(towers, "SETTINGS", [("hf", "float32"), ("hf", "bfloat16"), ("hf", "int8")])
     assert towers.main(["--size", "tiny", "--repeats", "1", "--json"]) == 0

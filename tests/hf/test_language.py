@@ -158,6 +158,7 @@ def test_cancelling_stops_the_work_and_closing_refuses_more(own):
         answer(pipeline)
 
 
+@pytest.mark.peers
 def test_the_interpreter_exits_cleanly_and_quietly_in_the_middle_of_a_reply(checkpoints):
     script = (
         "import sys, llava_trt\n"

@@ -3,6 +3,7 @@ import transformers
 
 import llava_trt
 from eval.parity import MAX_MEAN_KL, Plain, compare
+from tests.server.support import image, serving, text_of
 from tests.support import tiny
 from tests.support.shared_data import ROOT, SMOLVLM, sample_questions, shared
 
@@ -13,15 +14,28 @@ def assert_parity(result):
     assert result.kl.mean() < MAX_MEAN_KL
 
 
+@pytest.fixture(scope="module")
+def smolvlm():
+    # A short limit keeps the self-check's longest request short.
+    with llava_trt.load(SMOLVLM, backend="onnx", tiling=False, max_seq_len=320, threads=1) as model:
+        yield model
+
+
 @pytest.mark.real_model
-def test_smolvlm_gives_the_tokens_of_transformers():
+def test_smolvlm_gives_the_tokens_of_transformers(smolvlm):
     from llava_trt.cli.demo_pictures import PICTURES
 
     question, picture = sample_questions()[0] if ROOT.exists() else (PICTURES[-1].question, PICTURES[-1].png())
-    # A short limit keeps the self-check's longest request short.
-    with llava_trt.load(SMOLVLM, backend="onnx", tiling=False, max_seq_len=320, threads=1) as model:
-        assert model.manifest.self_check.status == "passed"
-        assert_parity(compare(Plain(SMOLVLM), model, question, [picture]))
+    assert smolvlm.manifest.self_check.status == "passed"
+    assert_parity(compare(Plain(SMOLVLM), smolvlm, question, [picture]))
+
+
+@pytest.mark.real_model
+def test_smolvlm_names_a_colour_when_served(smolvlm):
+    asked = (image(b"P6 8 8 255 " + b"\xff\x00\x00" * 64), "What colour is this image?")
+    with serving(smolvlm) as server:
+        assert "red" in text_of(server.chat(*asked, max_tokens=12)).lower()
+        assert text_of(server.chat(*asked, guided_choice=[" Blue", " Red", " Green"])) == " Red"
 
 
 @pytest.fixture(scope="module")

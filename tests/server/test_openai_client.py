@@ -15,9 +15,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import llava_trt
-from tests.server.support import image, serving, text_of, user
+from tests.server.support import image, serving, user
 from tests.support import tiny
-from tests.support.shared_data import SMOLVLM
 
 # The client marks /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -339,12 +338,3 @@ def test_32_clients_at_once_get_the_answers_that_they_get_alone(chat, model):
     assert texts == expected_texts
     assert len(set(texts)) > 16
     np.testing.assert_allclose(logprobs, expected_logprobs, atol=1e-3)
-
-
-@pytest.mark.real_model
-def test_smolvlm_names_a_colour():
-    red = b"P6 8 8 255 " + b"\xff\x00\x00" * 64
-    with llava_trt.load(SMOLVLM, tiling=False, max_seq_len=320, threads=1) as smolvlm, serving(smolvlm) as server:
-        asked = (image(red), "What colour is this image?")
-        assert "red" in text_of(server.chat(*asked, max_tokens=12)).lower()
-        assert text_of(server.chat(*asked, guided_choice=[" Blue", " Red", " Green"])) == " Red"

@@ -12,6 +12,7 @@ from llava_trt.errors import EngineError
 from llava_trt.graphs.builder import Graph, WeightFile
 from tests.stand_ins.cuda_runtime import CudaRuntime, Gpus
 from tests.stand_ins.tensorrt import standing_in
+from tests.support.tiers import quick_only
 from tests.support.tiny import RECIPES
 from tests.tensorrt.support import build, opened, workout
 
@@ -52,9 +53,11 @@ def networks(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"), [*((name, "float16") for name in RECIPES), ("llava", "float32"), ("llava", "bfloat16")]
-)
+BUILDS = [*((name, "float16") for name in RECIPES), ("llava", "float32"), ("llava", "bfloat16")]
+QUICK = [("llava", "float32"), ("llava-siglip-qwen2", "float16"), ("idefics3", "float16"), ("text", "float16")]
+
+
+@pytest.mark.parametrize(("name", "dtype"), quick_only(BUILDS, QUICK))
 def test_plans_take_what_the_runner_binds(checkpoints, networks, tmp_path, name, dtype):
     engine = build(checkpoints(name), tmp_path / "real", dtype=dtype)
     has_vision = engine.description.vision is not None

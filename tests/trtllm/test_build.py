@@ -197,6 +197,7 @@ def test_a_users_engine_from_another_release_is_refused_at_once(built, trtllm_st
         backend.check_build(BuildOptions(language_engine=own, trtllm_python=release(tmp_path_factory, "1.1.0").python))
 
 
+@pytest.mark.peers
 def test_nvidias_two_engines_run_within_their_own_limits(
     own_engine, checkpoints, exports, trtllm_stand_in, tensorrt_stand_in, caplog
 ):

@@ -80,6 +80,7 @@ def test_an_engine_that_cannot_load_gives_the_cause_and_the_rebuild_command(chec
     assert "\n" not in str(caught.value)
 
 
+@pytest.mark.peers
 def test_penalties_are_refused_on_a_release_that_would_ignore_them(
     checkpoints, prompt_embeds, reference, tmp_path, monkeypatch
 ):
