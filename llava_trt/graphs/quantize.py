@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -134,16 +133,6 @@ def unpack(packed: Array, bits: int) -> Array:
 
 def round_trip(weight: Array, scheme: Scheme) -> Array:
     """The float32 weight that a quantised engine multiplies by, in effect."""
-    return np.concatenate([rows for _, rows in restored_rows(quantize(weight, scheme), scheme, weight.shape[1])])
-
-
-def restored_rows(quantized: Quantized, scheme: Scheme, inputs: int) -> Iterator[tuple[int, Array]]:
-    """That weight, some rows at a time, each with the number of the first."""
-    step = max(_WEIGHTS_AT_ONCE // inputs, 1)
-    for start in range(0, len(quantized.codes), step):
-        some = slice(start, start + step)
-        blocks = quantized.codes[some].astype(np.float32)
-        blocks -= quantized.zeros[some, :, None]
-        blocks *= quantized.scales[some, :, None]
-        rows = scheme.rotate(blocks).reshape(len(blocks), -1)[:, :inputs]
-        yield start, rows if scheme.gains is None else rows * scheme.gains
+    quantized = quantize(weight, scheme)
+    blocks = (quantized.codes.astype(np.float32) - quantized.zeros[..., None]) * quantized.scales[..., None]
+    return scheme.rotate(blocks).reshape(len(weight), -1)[:, : weight.shape[1]]

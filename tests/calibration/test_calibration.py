@@ -10,6 +10,7 @@ import transformers
 
 import llava_trt
 from eval import quiz
+from llava_trt.backends.hf.precision import write_restored
 from llava_trt.calibration import passes, requests, samples
 from llava_trt.calibration.choosing import Offer, choices_for, ladder
 from llava_trt.calibration.decoder import Layer
@@ -17,7 +18,7 @@ from llava_trt.calibration.rounding import Evidence, Product
 from llava_trt.checkpoint.reader import read_checkpoint
 from llava_trt.checkpoint.source import locate
 from llava_trt.engine.manifest import read_manifest
-from llava_trt.graphs.quantize import Scheme, restored_rows, round_trip
+from llava_trt.graphs.quantize import Scheme, round_trip
 from llava_trt.graphs.weight_plan import HEAD_PRODUCT
 from llava_trt.numerics.metrics import kl_divergence
 from tests.support import tiny
@@ -68,8 +69,8 @@ def test_rounding_beats_the_nearest_value_on_inputs_that_it_did_not_see(bits, in
     product = Product(torch.tensor(weight), Evidence(torch.tensor(x[:800]), torch.ones(800), torch.full((48,), 1 / 48)))
     plain = Scheme(bits, 32, rotated=inputs % 32 == 0)
     scheme = Scheme(bits, 32, plain.rotated, product.gains())
-    ours = np.concatenate([rows for _, rows in restored_rows(product.round(scheme)[0], scheme, inputs)])
-    errors = [np.square(x[800:] @ (rounded - weight).T).mean() for rounded in (ours, round_trip(weight, plain))]
+    write_restored(product.round(scheme)[0], scheme, ours := torch.empty(weight.shape))
+    errors = [np.square(x[800:] @ (rounded - weight).T).mean() for rounded in (ours.numpy(), round_trip(weight, plain))]
     assert errors[0] < 0.5 * errors[1]
 
 

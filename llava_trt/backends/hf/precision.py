@@ -12,19 +12,12 @@ from llava_trt.backends.hf.anatomy import Anatomy, weights_of
 from llava_trt.backends.hf.families import VisionFamily, family_of
 from llava_trt.backends.hf.layerwise import casting_as_they_run, is_narrow, written_by
 from llava_trt.backends.hf.runtime import to_numpy
-from llava_trt.graphs.quantize import (
-    LEVELLING_EPSILON,
-    Quantized,
-    Scheme,
-    quantize,
-    restored_rows,
-    scheme_for,
-    tower_scheme,
-)
+from llava_trt.graphs.quantize import LEVELLING_EPSILON, Quantized, Scheme, quantize, scheme_for, tower_scheme
 from llava_trt.graphs.weight_plan import HEAD_PRODUCT, PlannedWeights, modules_of, product_of
 from llava_trt.options import Quantization
 
 Rounding = Quantization | PlannedWeights | None
+_WEIGHTS_AT_ONCE = 2**18  # Few enough to stay in the cores' caches.
 
 
 def _quantized_linears(
@@ -65,7 +58,7 @@ def dequantize(model: Any, weights: Rounding, vision_weights: Quantization | Non
     """Replace weights for good with the values that a quantised engine computes with."""
     for linear, scheme, codes in _quantized_linears(model, weights, vision_weights):
         matrix = getattr(linear, _matrix_name(linear))
-        write = partial(_write_restored, codes or quantize(to_numpy(matrix), scheme), scheme)
+        write = partial(write_restored, codes or quantize(to_numpy(matrix), scheme), scheme)
         # A new parameter, so that an embedding table tied to the head keeps its values.
         if is_narrow(matrix):  # The rounded values need all of float32, and their codes only a byte each.
             rounded = written_by(write, matrix)
@@ -74,9 +67,14 @@ def dequantize(model: Any, weights: Rounding, vision_weights: Quantization | Non
         setattr(linear, _matrix_name(linear), rounded)
 
 
-def _write_restored(quantized: Quantized, scheme: Scheme, target: torch.Tensor) -> None:
-    for start, rows in restored_rows(quantized, scheme, target.shape[1]):
-        target[start : start + len(rows)] = torch.from_numpy(rows)
+def write_restored(quantized: Quantized, scheme: Scheme, target: torch.Tensor) -> None:
+    """In torch alone: a large model does this for each token, and NumPy's threads would fight torch's for the cores."""
+    step, rotation = max(_WEIGHTS_AT_ONCE // target.shape[1], 1), torch.from_numpy(scheme.rotation)
+    parts = (torch.from_numpy(part).split(step) for part in (quantized.codes, quantized.zeros, quantized.scales))
+    for rows, codes, zeros, scales in zip(target.split(step), *parts, strict=True):
+        blocks = codes.float().sub_(zeros[..., None].float()).mul_(scales[..., None])
+        values = (blocks @ rotation if scheme.rotated else blocks).flatten(1)[:, : target.shape[1]]
+        rows.copy_(values if scheme.gains is None else values * torch.from_numpy(scheme.gains))
 
 
 @contextmanager
