@@ -1,5 +1,6 @@
 import os
 import shutil
+from weakref import WeakSet
 
 import numpy as np
 import pytest
@@ -7,6 +8,8 @@ import pytest
 import llava_trt
 from eval import quiz
 from llava_trt.backends.hf.language import TransformersLanguage
+from llava_trt.backends.onnx import runner, session
+from llava_trt.diagnosis.recording import sides
 from llava_trt.diagnosis.recording.traces import HEADER_FILE, Store
 from llava_trt.diagnosis.reference import checkpoint as reference
 from llava_trt.diagnosis.subjects import pipeline as candidate
@@ -107,6 +110,34 @@ def test_sides_that_do_not_fit_together_take_turns(bench, questions, tmp_path, m
     assert found["flips"] > 0
     assert 4 <= len(loaded) <= 12
     assert all(model.pipeline.language.failure for model in loaded), "all are closed at the end"
+
+
+def test_an_engine_whose_graphs_would_not_fit_never_runs_beside_the_reference(bench, tmp_path, monkeypatch):
+    """Opening an engine takes no memory, so both sides pass the check that is made as they load."""
+    references, sessions, alive, open_session = [], WeakSet(), [], session.open_session
+
+    def load(*arguments, **options):
+        references.append(llava_trt.load(*arguments, **options))
+        return references[-1]
+
+    def opening(path, threads):
+        alive.append((path.name, sum(model.pipeline.language.failure is None for model in references), len(sessions)))
+        opened = open_session(path, threads)
+        sessions.update([opened] if path.name.startswith("decoder") else [])
+        return opened
+
+    folder = bench.engine(weights="int4").folder
+    monkeypatch.setattr(reference, "load", load)
+    monkeypatch.setattr(session, "open_session", opening)
+    for module in (sides, runner):
+        monkeypatch.setattr(module, "available_memory", lambda: 1000)
+
+    found = llava_trt.diagnose(folder, prompt="hi", max_new_tokens=2, traces=tmp_path, threads=1)
+
+    assert [cause["stage"] for cause in found["causes"]] == ["language"]
+    assert references
+    assert {name for name, _, _ in alive} == {"decoder.fused.onnx", "decoder.fused.taps.onnx"}
+    assert {(beside, decoders) for _, beside, decoders in alive} == {(0, 0)}
 
 
 def test_the_wrong_folder_is_refused(bench, tmp_path):

@@ -64,7 +64,8 @@ def open(engine: Engine, embed: stages.Embedder, options: LoadOptions) -> Runtim
     from llava_trt.backends.onnx.vision import Projector, Tower
 
     refuse_options(options, "onnx", "language_engine", "trtllm_python")
-    _require_memory(engine)
+    fix = "Build it with --weights int8 or int4, or use a machine with more."
+    require_memory(needed := loaded_bytes(engine.folder, engine.settings), "This engine", fix)
     cores = Cores(options.threads)
     if bfloat16 := engine.settings.vision_dtype == "bfloat16":
         warn_if_slow()
@@ -74,15 +75,16 @@ def open(engine: Engine, embed: stages.Embedder, options: LoadOptions) -> Runtim
         tower.close()
         projector.close()
 
-    runner = OnnxRunner(engine, cores, close_vision)
+    runner = OnnxRunner(engine, cores, close_vision, needed)
     language = Scheduler(runner, embed, engine.prefix_cache_bytes(options, "float32"), cores.turn)
     return Runtime(tower, projector, language)
 
 
-def _require_memory(engine: Engine) -> None:
-    settings, needed = engine.settings, 0
-    for file in engine.folder.glob("*.weights"):
+def loaded_bytes(folder: Path, settings: BuildSettings) -> int:
+    """What the weights take once each graph has been used. Until then they take nothing."""
+    total = 0
+    for file in folder.glob("*.weights"):
         decoder = file.stem == "decoder"
         stored = (settings.weights or settings.dtype) if decoder else (settings.vision_weights or settings.vision_dtype)
-        needed += file.stat().st_size * (2 if stored == "float16" else 1)  # It is widened as it loads.
-    require_memory(needed, "This engine", "Build it with --weights int8 or int4, or use a machine with more.")
+        total += file.stat().st_size * (2 if stored == "float16" else 1)  # It is widened as it loads.
+    return total

@@ -14,6 +14,7 @@ from llava_trt.backends.onnx.session import Cores, Session
 from llava_trt.dtypes import Array
 from llava_trt.graphs.files import graph_path
 from llava_trt.language.runner import SavedRows
+from llava_trt.memory import available_memory
 
 _NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, which Python names only from 3.13 on.
 
@@ -36,10 +37,11 @@ class OnnxRunner:
     max_chunk = 256
     has_taps = True
 
-    def __init__(self, engine: Engine, cores: Cores, on_close: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine, cores: Cores, on_close: Callable[[], None], weight_bytes: int = 0) -> None:
         decoder = engine.description.decoder
         self.limits = engine.limits
         self._on_close = on_close
+        self._weight_bytes = weight_bytes
         self._sessions = {
             taps: Session(graph_path(engine.folder, "decoder", "fused", taps), cores) for taps in (False, True)
         }
@@ -87,6 +89,7 @@ class OnnxRunner:
     def _run(
         self, slot: int, embeds: Array, last_positions: Sequence[int], rows: Sequence[int], taps: bool
     ) -> tuple[Array, Array | None]:
+        self._make_room(taps)
         binding = self._binding(taps, slot, len(embeds))
         inputs = {
             "inputs_embeds": np.ascontiguousarray(embeds, np.float32),
@@ -103,6 +106,13 @@ class OnnxRunner:
             _bind(binding.bind_output, name, values)
         self._sessions[taps].run_bound(binding)
         return outputs["logits"], outputs.get("taps")
+
+    def _make_room(self, taps: bool) -> None:
+        """Each graph holds its own copy of the weights, so a large model's two take turns."""
+        wanted, other = self._sessions[taps], self._sessions[not taps]
+        if other.is_loaded and not wanted.is_loaded and available_memory() < 2 * self._weight_bytes:
+            self._bindings.clear()
+            other.unload()
 
     def _binding(self, taps: bool, slot: int, count: int) -> Any:
         """Binding every layer's cache takes longer than a small model's step, so it is done once per block of slots."""

@@ -51,6 +51,14 @@ class Session:
         with self._running() as session:
             return session.run([output], inputs)[0]
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._loaded is not None
+
+    def unload(self) -> None:
+        """Until its next use."""
+        self._loaded = None
+
     def close(self) -> None:
         self._loaded, self._closed = None, True
 

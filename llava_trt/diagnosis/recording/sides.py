@@ -10,12 +10,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from llava_trt.backends.onnx.backend import loaded_bytes
 from llava_trt.diagnosis.recording.failures import Failed, stage_code
 from llava_trt.diagnosis.recording.traces import Record, Store
 from llava_trt.engine.model import Model, is_custom
 from llava_trt.engine.plan import fingerprint
 from llava_trt.errors import UserError
-from llava_trt.memory import NotEnoughMemoryError
+from llava_trt.memory import NotEnoughMemoryError, available_memory
 
 # Changes how a model computes, for as long as the block runs.
 Condition = Callable[[Model], AbstractContextManager[Model]]
@@ -84,11 +85,19 @@ class Holder:
         if rival and rival._model and _on_gpu(rival._model):
             rival.release()
         try:
-            return load()
+            model = load()
         except UserError as error:
             if not (isinstance(error.__cause__ or error, NotEnoughMemoryError) and rival and rival.release()):
                 raise
-        return load()
+            return load()
+        if rival and rival._model and _yet_to_take(model) + _yet_to_take(rival._model) > available_memory():
+            rival.release()
+        return model
+
+
+def _yet_to_take(model: Model) -> int:
+    """An onnx engine loads its graphs on first use, and the ones that show its layers hold a second copy."""
+    return 2 * loaded_bytes(model.folder, model.settings) if model.backend == "onnx" else 0
 
 
 def _on_gpu(model: Model) -> bool:
