@@ -23,8 +23,19 @@ from llava_trt.progress import progress
 from llava_trt.storage import atomic_file
 
 _OFFERS = TypeAdapter(Offers)
-# By product and sample: its input, and the squared gradient of its output, summed by token and by output.
+_TOKENS_AT_ONCE = 768  # Fewer leave the products waiting for their weights, and more overflow the CPU's cache.
+# By product and pack of samples: its input, and the squared gradient of its output, summed by token and by output.
 _Seen = dict[str, list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]]
+
+
+def _packs(sequences: list[torch.Tensor]) -> Iterator[tuple[torch.Tensor, list[int]]]:
+    """A few sequences at a time, end to end, and their lengths."""
+    pack: list[torch.Tensor] = []
+    for number, sequence in enumerate(sequences, 1):
+        pack.append(sequence)
+        if sum(lengths := list(map(len, pack))) >= _TOKENS_AT_ONCE or number == len(sequences):
+            yield torch.cat(pack), lengths
+            pack = []
 
 
 class Passes:
@@ -56,7 +67,8 @@ class Passes:
         with progress("Running the original weights", self._head) as advance:
             for index in range(self._head):
                 if not self._file("input", index + 1).exists():
-                    self._save("input", index + 1, list(map(self._layer(index), self._inputs(index))))
+                    layer = self._layer(index)
+                    self._save("input", index + 1, [layer(*pack) for pack in _packs(self._inputs(index))])
                 advance(1)
 
     def _round(self, index: int) -> None:
@@ -64,8 +76,9 @@ class Passes:
         for name, seen in (self._through_head(layer) if index == self._head else self._through(layer, index)).items():
             inputs, tokens, outputs = zip(*seen, strict=True)
             by_output = torch.stack(outputs).sum(0) + 1e-30
-            evidence = Evidence(torch.cat(inputs), torch.cat(tokens) / len(seen) + 1e-30, by_output / by_output.sum())
-            if not all(values.isfinite().all() for values in vars(evidence).values()):
+            by_token = torch.cat(tokens) / len(self._taught) + 1e-30
+            evidence = Evidence(torch.cat(inputs), by_token, by_output / by_output.sum())
+            if not all(values.sum().isfinite() for values in vars(evidence).values()):
                 raise UserError(f"{name} meets NaN or infinity in float32. Check the checkpoint's weights.")
             product, offers[name] = Product(layer.matrices[name], evidence), []
             for choice in choices_for(evidence.inputs.shape[1]):
@@ -96,8 +109,9 @@ class Passes:
     def _through(self, layer: Layer, index: int) -> _Seen:
         seen: _Seen = {name: [] for name in layer.matrices}
         gradients = []
-        for later, x in zip(self._load("gradient", index + 1, self._taught), self._inputs(index), strict=False):
-            result = layer(x.requires_grad_())
+        inputs, from_later = self._inputs(index)[: len(self._taught)], self._load("gradient", index + 1, self._taught)
+        for (x, lengths), (later, _) in zip(_packs(inputs), _packs(from_later), strict=True):
+            result = layer(x.requires_grad_(), lengths)
             gradient, *of_outputs = torch.autograd.grad(result, [x, *(y for _, y in layer.seen.values())], later)
             gradients.append(gradient)
             for (name, (given, _)), squares in zip(layer.seen.items(), map(torch.square, of_outputs), strict=True):

@@ -18,7 +18,7 @@ DAMPING = 0.15
 # The share of the covariance that counts every token alike.
 PLAIN_SHARE = 0.3
 _RANGES = (1.0, 0.94, 0.88, 0.82)
-_INPUTS_AT_ONCE, _WEIGHTS_AT_ONCE = 64, 2**24
+_INPUTS_AT_ONCE, _TOKENS_AT_ONCE, _WEIGHTS_AT_ONCE, _BAND = 64, 512, 2**24, 192
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,9 @@ class Product:
     def __init__(self, weight: torch.Tensor, evidence: Evidence) -> None:
         self._weight, self._evidence = weight, evidence
         inputs, costs = evidence.inputs, evidence.tokens
-        energy = inputs.square().sum(1).clamp(min=1e-20)
+        energy = torch.linalg.vector_norm(inputs, dim=1).square().clamp(min=1e-20)
         shares = (1 - PLAIN_SHARE) * costs / (costs @ energy).clamp(min=1e-30) + PLAIN_SHARE / (energy * len(energy))
-        scaled = inputs * (shares * (costs @ energy)).sqrt()[:, None]
-        self._covariance = scaled.T @ scaled
+        self._covariance = _covariance(inputs, (shares * (costs @ energy)).sqrt())
 
     def gains(self) -> Array:
         """Halfway between inputs of even size and weights of even size, where the two roundings cost least together."""
@@ -70,10 +69,22 @@ class Product:
     def _input_noise(self, scheme: Scheme) -> torch.Tensor:
         """The variance that rounding to int8 adds to each input, summed over the tokens by their cost."""
         costs, total = self._evidence.tokens, torch.zeros(())
-        for inputs, some in zip(self._evidence.inputs.split(1024), costs.split(1024), strict=True):
+        for inputs, some in zip(
+            self._evidence.inputs.split(_TOKENS_AT_ONCE), costs.split(_TOKENS_AT_ONCE), strict=True
+        ):
             steps = _as_input(inputs, scheme).unflatten(1, (-1, scheme.block)).abs().amax(2) / 127
             total = total + some @ steps.square() / 12
         return total.repeat_interleave(scheme.block)
+
+
+def _covariance(inputs: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Of the scaled tokens. It is symmetric, so only the bands on and above the diagonal are worked out."""
+    upper = torch.zeros(width := inputs.shape[1], width)
+    for some, scale in zip(inputs.split(_TOKENS_AT_ONCE), scales.split(_TOKENS_AT_ONCE), strict=True):
+        scaled = some * scale[:, None]
+        for start in range(0, width, _BAND):
+            upper[start : start + _BAND, start:].addmm_(scaled[:, start : start + _BAND].T, scaled[:, start:])
+    return upper.triu_() + upper.triu(1).T
 
 
 def _floored(squares: torch.Tensor) -> torch.Tensor:
@@ -85,7 +96,8 @@ def _as_input(values: torch.Tensor, scheme: Scheme, weights: bool = False) -> to
     """Along the last axis, as the operator sees them."""
     if scheme.gains is not None:
         values = values * torch.from_numpy(1 / scheme.gains if weights else scheme.gains)
-    values = functional.pad(values, (0, -values.shape[1] % scheme.block))
+    if spare := -values.shape[1] % scheme.block:
+        values = functional.pad(values, (0, spare))
     if scheme.rotated:
         values = (values.reshape(-1, scheme.block) @ torch.from_numpy(scheme.rotation)).view(values.shape)
     return values

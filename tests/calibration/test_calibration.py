@@ -56,12 +56,13 @@ def test_the_layers_compute_what_transformers_does(tmp_path, changes):
     x = embeds = torch.randn(12, decoder.hidden_size, generator=torch.Generator().manual_seed(0))
     *layers, head = (Layer(checkpoint.weights, decoder, index) for index in range(decoder.layers + 1))
     for layer in layers:
-        x = layer(x)
-    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(inputs_embeds=embeds[None]).logits[0]
+        x = layer(x, lengths := [4, 8])
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    expected = torch.cat([model(inputs_embeds=one[None]).logits[0] for one in embeds.split(lengths)])
     assert torch.allclose(head.norm(x) @ head.matrices[HEAD_PRODUCT].T, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(("bits", "inputs"), [(4, 128), (8, 128), (4, 72)])
+@pytest.mark.parametrize(("bits", "inputs"), [(4, 128), (8, 256), (4, 72)])
 def test_rounding_beats_the_nearest_value_on_inputs_that_it_did_not_see(bits, inputs):
     draw = np.random.default_rng(0)
     weight, mixing = (draw.standard_normal((rows, inputs), np.float32) for rows in (48, 16))
