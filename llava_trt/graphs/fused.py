@@ -1,6 +1,7 @@
 """The fused dialect: ONNX Runtime's own operators. It computes in float32, whatever the weights are stored in."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -25,12 +26,15 @@ class FusedLayers(Layers):
         super().__init__(graph, weights, stored_dtype)
         self._quantization = quantization
 
+    def linear(self, x: str, *modules: str) -> str:
+        if self._quantization and modules[0].startswith("tower."):
+            return self._linear_by_row(x, *modules)
+        return super().linear(x, *modules)
+
     def matmul(self, x: str, names: Sequence[str]) -> str:
         graph, kind = self.graph, self._quantization
         if kind is None:
             return graph.op("com.microsoft.FusedMatMul", x, self.weight(*names), transB=1)
-        if names[0].startswith("tower."):
-            return self._matmul_by_row(x, *names)
 
         name, inputs = "+".join(names), self.weights.shapes[names[0]][1]
         if isinstance(kind, PlannedWeights):  # Its scales were chosen among float16's values.
@@ -58,7 +62,8 @@ class FusedLayers(Layers):
             accuracy_level=_INT8_ARITHMETIC,
         )
 
-    def _matmul_by_row(self, x: str, name: str) -> str:
+    def _linear_by_row(self, x: str, module: str) -> str:
+        name = f"{module}.weight"
         graph, (outputs, inputs) = self.graph, self.weights.shapes[name]
         scheme = tower_scheme(outputs, inputs)
         quantized = quantize(self.weights[name], scheme)
@@ -71,8 +76,14 @@ class FusedLayers(Layers):
         if scheme.levelled:
             ones = graph.constant(np.ones(inputs), "float32")
             x, gains = graph.node("SimplifiedLayerNormalization", [x, ones], 2, axis=-1, epsilon=LEVELLING_EPSILON)
-        product = graph.op("com.microsoft.DynamicQuantizeMatMul", self._rotate(x, scheme), *parts)
-        return graph.op("Div", product, gains) if scheme.levelled else product
+        # As a step of its own, which the runtime shares between the products that read the same input.
+        rounded, step, zero = graph.node("DynamicQuantizeLinear", [self._rotate(x, scheme)], 3)
+        multiply = partial(graph.op, "com.microsoft.MatMulIntegerToFloat", rounded, parts[0], step, parts[1], zero)
+        bias = self.weight(f"{module}.bias") if f"{module}.bias" in self.weights else ""
+        if not scheme.levelled:
+            return multiply("", bias)
+        product = graph.op("Div", multiply(), gains)
+        return graph.op("Add", product, bias) if bias else product
 
     def _rotate(self, x: str, scheme: Scheme) -> str:
         if not scheme.rotated:
