@@ -120,9 +120,9 @@ def test_an_engine_whose_graphs_would_not_fit_never_runs_beside_the_reference(be
         references.append(llava_trt.load(*arguments, **options))
         return references[-1]
 
-    def opening(path, threads):
+    def opening(path, threads, **options):
         alive.append((path.name, sum(model.pipeline.language.failure is None for model in references), len(sessions)))
-        opened = open_session(path, threads)
+        opened = open_session(path, threads, **options)
         sessions.update([opened] if path.name.startswith("decoder") else [])
         return opened
 

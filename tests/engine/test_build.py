@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import llava_trt
-from llava_trt.backends.onnx import backend
+from llava_trt.backends.onnx import backend, session
 from llava_trt.engine.manifest import MANIFEST_FILE, read_manifest
 from llava_trt.engine.publish import locked
 from llava_trt.errors import NumericalError, UserError
@@ -316,3 +316,17 @@ def test_an_engine_that_is_rebuilt_while_loaded_does_not_mix_its_parts(checkpoin
         llava_trt.build(checkpoints("llava-mistral"), engine, backend="onnx")
         with pytest.raises(UserError, match="rebuilt or deleted while in use"):
             model.generate("what is this", [tiny.picture()], max_new_tokens=1)
+
+
+@pytest.mark.parametrize(("free", "parallel"), [(2**40, "1"), (1000, "0")])
+def test_weights_are_packed_on_every_core_only_with_memory_to_spare(built, checkpoints, monkeypatch, free, parallel):
+    settings, opening = [], session.onnxruntime.InferenceSession
+
+    def noting(path, options, **more):
+        settings.append(options.get_session_config_entry("session.prepack.enable_parallel"))
+        return opening(path, options, **more)
+
+    monkeypatch.setattr(session.onnxruntime, "InferenceSession", noting)
+    monkeypatch.setattr(session, "available_memory", lambda: free)
+    assert answer(built, threads=2) == answer(checkpoints("llava"), backend="hf")
+    assert set(settings) == {parallel}

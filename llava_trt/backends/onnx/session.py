@@ -10,6 +10,7 @@ import onnxruntime
 from llava_trt.backends.turns import Turns
 from llava_trt.cores import usable_cores
 from llava_trt.errors import EngineError, first_line
+from llava_trt.memory import available_memory
 
 onnxruntime.disable_telemetry_events()
 
@@ -63,7 +64,9 @@ class Session:
         self._loaded, self._closed = None, True
 
     def _open(self, path: Path, threads: int) -> Any:
-        return open_session(path, threads)
+        # Packing the weights on every core loads a third sooner, but holds all the unpacked ones until it ends.
+        stored = sum(file.stat().st_size for file in path.parent.glob("*.weights"))
+        return open_session(path, threads, pack_in_parallel=8 * stored < available_memory())
 
     @contextmanager
     def _running(self) -> Iterator[Any]:
@@ -83,12 +86,13 @@ class Session:
                 ) from error
 
 
-def open_session(path: Path, threads: int) -> Any:
+def open_session(path: Path, threads: int, pack_in_parallel: bool = False) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
     # Spinning between operators is worth much in a decode step; between runs it would starve other sessions.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.prepack.enable_parallel", str(int(pack_in_parallel)))
     # A memory plan is kept for every input shape, and prompts come in every length.
     options.enable_mem_pattern = False
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
