@@ -1,5 +1,7 @@
 """How much memory is left, so that a model that cannot fit is refused before the system kills the process."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,6 +39,12 @@ def require_memory(needed: int, what: str, fix: str, available: int | None = Non
         raise NotEnoughMemoryError(
             f"{what} needs about {needed / GIB:.1f} GiB of memory, and {available / GIB:.1f} GiB is free.", fix
         )
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what is freed between allocations that live on, such as activations between a cache's layers."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _room_in_cgroups() -> Iterator[int]:

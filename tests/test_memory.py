@@ -1,3 +1,6 @@
+import platform
+
+import psutil
 import pytest
 
 from llava_trt import memory
@@ -20,3 +23,12 @@ def test_a_parent_groups_limit_counts_and_its_page_cache_is_free(
 
     (tmp_path / group / limit).write_text("max\n")
     assert memory.available_memory() > 2**20
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_memory_freed_between_live_blocks_goes_back_to_the_system():
+    blocks = [b"x" * (2**16 + number % 2) for number in range(2048)]
+    del blocks[::2]
+    before = psutil.Process().memory_info().rss
+    memory.return_freed_memory()
+    assert before - psutil.Process().memory_info().rss > 40 * 2**20

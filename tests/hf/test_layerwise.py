@@ -1,6 +1,7 @@
 """The reference whose 16-bit weights are widened a layer at a time."""
 
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -65,6 +66,18 @@ def test_its_noise_floors_are_the_plain_reference_s(checkpoints, tmp_path, monke
 
     np.testing.assert_array_equal(layerwise, plain)
     assert len({values.tobytes() for values in plain}) == 3
+
+
+def test_in_float64_it_keeps_no_second_copy_and_gets_its_weights_back(checkpoints, tmp_path, monkeypatch):
+    _, model = both_ways(halved(checkpoints("llava"), tmp_path / "model", torch.float16), monkeypatch)
+    module, before = model.pipeline.language.model, logits(model)
+    head = module.get_output_embeddings().weight
+    narrow = weakref.ref(head.untyped_storage())
+
+    with precision.computing_in(module, "float64", "float64"):
+        assert (head.dtype, narrow()) == (torch.float64, None)
+
+    np.testing.assert_array_equal(logits(model), before)
 
 
 def test_float32_weights_are_never_narrowed(checkpoints, monkeypatch):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from llava_trt.backends.hf.anatomy import Anatomy, weights_of
+from llava_trt.memory import return_freed_memory
 
 # An attribute of a weight that is held narrow: a function that writes its float32 values into a tensor.
 _WRITER = "llava_trt_writer"
@@ -32,7 +33,9 @@ def widen_as_they_run(model: Any) -> None:
     """From now on, a model whose `layer_matrices` have 16 bits computes as if it had been loaded in float32."""
     for weight in layer_matrices(model).values():
         setattr(weight.requires_grad_(False), _WRITER, _copier(weight.data))
-    _swapping(Anatomy(model).layers, torch.float32, lambda weight: getattr(weight, _WRITER, None))
+    _swapping(layers := Anatomy(model).layers, torch.float32, lambda weight: getattr(weight, _WRITER, None))
+    for layer in layers:
+        layer.register_forward_hook(lambda *_: return_freed_memory())
 
 
 def is_narrow(weight: torch.Tensor) -> bool:

@@ -119,21 +119,24 @@ def computing_in(model: Any, dtype: str, vision_dtype: str) -> Iterator[None]:
         (anatomy.vision_weights, anatomy.tower_blocks[1:], vision_dtype),
         (anatomy.language_weights, anatomy.layers, dtype),
     )
+    short_of_memory = any(map(is_narrow, anatomy.language_weights))
     with ExitStack() as undo:
         for weights, layers, name in parts:
             later = {id(weight) for layer in layers for weight in weights_of(layer)}
-            undo.enter_context(_cast([weight for weight in weights if id(weight) not in later], name))
+            now = [weight for weight in weights if id(weight) not in later]
+            undo.enter_context(_cast(now, name, keep=not (short_of_memory and name == "float64")))
             undo.enter_context(casting_as_they_run(layers, getattr(torch, name)))
         yield
 
 
 @contextmanager
-def _cast(weights: list[torch.Tensor], dtype: str) -> Iterator[None]:
-    originals = [(weight, weight.data) for weight in weights]
+def _cast(weights: list[torch.Tensor], dtype: str, keep: bool) -> Iterator[None]:
+    """A cast that loses nothing need not `keep` the originals."""
+    originals = [(weight, weight.dtype, weight.data if keep else None) for weight in weights]
     try:
-        for weight, values in originals:
-            weight.data = values.to(getattr(torch, dtype))
+        for weight in weights:
+            weight.data = weight.data.to(getattr(torch, dtype))
         yield
     finally:
-        for weight, values in originals:
-            weight.data = values
+        for weight, own_dtype, values in originals:
+            weight.data = weight.data.to(own_dtype) if values is None else values

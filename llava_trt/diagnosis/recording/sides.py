@@ -16,7 +16,7 @@ from llava_trt.diagnosis.recording.traces import Record, Store
 from llava_trt.engine.model import Model, is_custom
 from llava_trt.engine.plan import fingerprint
 from llava_trt.errors import UserError
-from llava_trt.memory import NotEnoughMemoryError, available_memory
+from llava_trt.memory import NotEnoughMemoryError, available_memory, return_freed_memory
 
 # Changes how a model computes, for as long as the block runs.
 Condition = Callable[[Model], AbstractContextManager[Model]]
@@ -75,6 +75,7 @@ class Holder:
         self._model.close()
         self._model = None
         gc.collect()
+        return_freed_memory()
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()
         return True
