@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 serve: Any = import_extra("ray.serve", "ray", "--replicas")
 
 PULSE_SECONDS = 1.0
-SILENCE_SECONDS = 30.0
+SILENCE_SECONDS = 40.0
 _SCOPE_KEYS = ("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "headers")
 # Serve's access log would show the client's text.
 _LOGGING = {"log_level": "ERROR", "enable_access_log": False}
@@ -42,7 +42,6 @@ class RemoteApp:
     def __init__(self, number: int, handle: Any, loaded: Loaded) -> None:
         self.number = number
         self.loaded = loaded
-        self._handle = handle
         self._streams = handle.options(stream=True)
         self._down = asyncio.Event()
 
@@ -53,19 +52,21 @@ class RemoteApp:
     async def watch(self) -> None:
         """Keep `up` true to the replica, until cancelled."""
         while True:
-            call = self._handle.pulse.remote(PULSE_SECONDS)
+            # One call stays open, and fails as the replica dies. A new one would wait in silence for its successor.
+            call = self._streams.pulses.remote(PULSE_SECONDS)
             try:
-                loaded, warnings = await asyncio.wait_for(_awaited(call), SILENCE_SECONDS)
-                admit(loaded, self.loaded)
+                while True:
+                    loaded, warnings = await asyncio.wait_for(anext(call), SILENCE_SECONDS)
+                    admit(loaded, self.loaded)
+                    show_warnings(warnings)
+                    if not self.up:
+                        self._down.clear()
+                        logger.info("Replica %d is back, on %s.", self.number, loaded.node)
             except Exception as error:
-                call.cancel()
                 self._fell(error)
-                await asyncio.sleep(PULSE_SECONDS)
-            else:
-                show_warnings(warnings)
-                if not self.up:
-                    self._down.clear()
-                    logger.info("Replica %d is back, on %s.", self.number, loaded.node)
+            finally:
+                call.cancel()
+            await asyncio.sleep(PULSE_SECONDS)
 
     async def request(self, scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
         """The reply's ASGI messages. The first also names the `route`. Closing this cancels the request."""
@@ -107,10 +108,6 @@ class RemoteApp:
         self._down.set()
 
 
-async def _awaited(call: Any) -> Any:
-    return await call
-
-
 @contextmanager
 def open_replicas(
     options: ReplicaOptions, order: ModelOrder, create_app: AppFactory, label: str
@@ -147,6 +144,7 @@ def _deploy(placement: Placement, create_app: AppFactory, prefix: str) -> list[R
         health_check_period_s=2 * PULSE_SECONDS,
         health_check_timeout_s=2 * SILENCE_SECONDS,
         graceful_shutdown_wait_loop_s=0.2,
+        graceful_shutdown_timeout_s=5,  # The server drains first. A killed one leaves its pulses running.
         max_constructor_retry_count=3,
         logging_config=_LOGGING,
     )
@@ -163,7 +161,7 @@ def _deploy(placement: Placement, create_app: AppFactory, prefix: str) -> list[R
     apps: list[RemoteApp] = []
     for number, handle in enumerate(handles):
         try:
-            loaded, _ = handle.pulse.remote(0).result()
+            loaded, _ = handle.pulse.remote().result()
         except ray.exceptions.RayTaskError as error:
             raise own_error(error) from None
         admit(loaded, apps[0].loaded if apps else None)

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import socket
+import time
 from contextlib import suppress
 from ipaddress import ip_address
 from itertools import count
@@ -21,6 +22,7 @@ from llava_trt.cluster.connection import connect
 from llava_trt.cluster.library import ray
 from llava_trt.cluster.loopback import loopback_cluster
 from llava_trt.cluster.options import ClusterOptions
+from llava_trt.cluster.replicas import PULSE_SECONDS
 from llava_trt.diagnosis.asking.settings import RESULT_FILE
 from llava_trt.diagnosis.recording.survey import _Surveyor
 from llava_trt.errors import UserError
@@ -241,12 +243,21 @@ class TestReplicas:
         assert client.metric("generated_tokens_total") - before < 2 * room
 
     def test_a_lost_replica_costs_no_request_and_comes_back(self, served):
-        _, client, log = served
-        ray_processes("ray::ServeReplica")[0].kill()
+        process, client, log = served
+        text_of(client.chat(image(11)))
+        # The worst moment: the server has been too busy to ask after its replicas.
+        process.send_signal(signal.SIGSTOP)
+        try:
+            time.sleep(2 * PULSE_SECONDS)
+            ray_processes("ray::ServeReplica")[0].kill()
+        finally:
+            process.send_signal(signal.SIGCONT)
         for seed in (11, 12, 13):
             text_of(client.chat(image(seed)))
         assert client.get("/ready").status_code == 200
-        wait_until(lambda: "is back" in log.read_text(), PATIENCE)
+        with suppress(AssertionError):  # The log says more than a timeout does.
+            wait_until(lambda: "is back" in log.read_text(), PATIENCE)
+        assert re.search("(?s)Lost replica.*is back", log.read_text()), log.read_text()
         assert replica_metric(client, "replica_up") == [1, 1]
 
     def test_sigterm_leaves_nothing_on_the_cluster(self, served, cluster):
