@@ -100,8 +100,9 @@ class Benchmark:
         """The time for a long reply less the time for one token, so that prefill and HTTP cancel out."""
         if not self.sides.has_llama:
             return
-        ours, theirs = self.sides.engine(weights="int8"), self.sides.llama_q8
-        self._same_length({"ours": ours, "llama.cpp": theirs}, None)
+        theirs = self.sides.llama_q8
+        engines = {kind: self.sides.engine(weights=kind) for kind in ("int8", "int8-per-channel")}
+        self._same_length({"ours": engines["int8"], "llama.cpp": theirs}, None)
 
         def rate(side: Contestant, streams: int) -> float:
             questions = [f"{index}. Tell me a long story." for index in range(streams)]
@@ -113,9 +114,12 @@ class Benchmark:
 
         targets = {1: 1.05, 8: 1.4} if self.arguments.model == llama_build.MODEL else {1: 1.0}
         for streams, target in targets.items():
-            rates = medians(self.arguments.rounds, {side: partial(rate, side, streams) for side in (ours, theirs)})
-            work = f"int8 decode, {'one stream' if streams == 1 else f'{streams} streams'}, against Q8_0"
-            yield self._row(work, "tokens/s", rates, target, self.ceilings.tokens_per_second(ours.model, streams))
+            sides = (*engines.values(), theirs)
+            rates = medians(self.arguments.rounds, {side: partial(rate, side, streams) for side in sides})
+            for kind, ours in engines.items():
+                work = f"{kind} decode, {'one stream' if streams == 1 else f'{streams} streams'}, against Q8_0"
+                both = {side: rates[side] for side in (ours, theirs)}
+                yield self._row(work, "tokens/s", both, target, self.ceilings.tokens_per_second(ours.model, streams))
 
     def start(self) -> Iterator[Row]:
         def rate(program: str, *words: object) -> float:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 BackendName = Literal["hf", "onnx", "tensorrt", "trtllm"]
 DType = Literal["float32", "float16", "bfloat16"]
-Quantization = Literal["int8", "int4", "fp8"]
+Quantization = Literal["int8", "int8-per-channel", "int4", "fp8"]
 Aspect = Literal["pad", "crop"]
 
 MIB = 2**20
@@ -54,7 +54,7 @@ class BuildOptions(CheckpointOptions):
     vision_dtype: DType | None = None
     """The dtype of the vision tower and the projector. Default: float32, or what --vision-engine shows."""
     weights: Quantization | None = None
-    """Quantise the language model's weights. fp8 is for trtllm."""
+    """Quantise the language model's weights. int8-per-channel is faster on batches, for onnx; fp8 is for trtllm."""
     vision_weights: Literal["int8"] | None = None
     """Quantise the vision tower's weights."""
     max_seq_len: PositiveInt | None = None

@@ -6,7 +6,15 @@ from llava_trt.backends.base import BuildSettings
 from llava_trt.checkpoint.weights import EMBEDDINGS, Weights
 
 # A quantised block also holds a scale, and int4 keeps attention in int8.
-_BYTES_PER_WEIGHT = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1.125, "fp8": 1, "int4": 0.8}
+_BYTES_PER_WEIGHT = {
+    "float32": 4,
+    "float16": 2,
+    "bfloat16": 2,
+    "int8": 1.125,
+    "int8-per-channel": 1.01,
+    "fp8": 1,
+    "int4": 0.8,
+}
 _COPIES = 4
 
 

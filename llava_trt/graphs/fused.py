@@ -7,7 +7,7 @@ import numpy as np
 
 from llava_trt.checkpoint.description import Activation, Decoder
 from llava_trt.checkpoint.weights import Weights
-from llava_trt.dtypes import cast_checked
+from llava_trt.dtypes import Array, cast_checked
 from llava_trt.errors import UserError
 from llava_trt.graphs.builder import Graph
 from llava_trt.graphs.layers import QUICK_GELU_SLOPE, CachedAttention, Layers
@@ -28,7 +28,7 @@ class FusedLayers(Layers):
 
     def linear(self, x: str, *modules: str) -> str:
         if self._quantization and modules[0].startswith("tower."):
-            return self._linear_by_row(x, *modules)
+            return self._linear_by_tile(x, *modules)
         return super().linear(x, *modules)
 
     def matmul(self, x: str, names: Sequence[str]) -> str:
@@ -45,6 +45,8 @@ class FusedLayers(Layers):
         if (gains := scheme.gains) is not None:
             x = graph.op("Mul", x, graph.weights.add(f"{name}.gains", lambda: gains))
         scales = cast_checked(quantized.scales, scale_dtype, f"the weight {names[0]}", "")
+        if scheme.by_row:
+            return self._matmul_by_row(self._rotate(x, scheme), name, quantized.codes, scales[:, 0])
         parts = [
             graph.weights.add(f"{name}.codes", lambda: pack(quantized.codes, scheme.bits)),
             graph.cast(graph.weights.add(f"{name}.scales", lambda: scales), scale_dtype, "float32"),
@@ -62,7 +64,22 @@ class FusedLayers(Layers):
             accuracy_level=_INT8_ARITHMETIC,
         )
 
-    def _linear_by_row(self, x: str, module: str) -> str:
+    def _matmul_by_row(self, x: str, name: str, codes: Array, scales: Array) -> str:
+        """The runtime's own rounding takes one scale for a whole batch, so that a reply would depend on the others."""
+        graph = self.graph
+        step, middle = np.float32(1 / 127), graph.constant(128, "uint8")
+        largest = graph.op("ReduceMax", graph.op("Abs", x), axes=[-1])
+        return graph.op(
+            "com.microsoft.MatMulIntegerToFloat",
+            graph.op("QuantizeLinear", graph.op("Div", x, largest), graph.constant(step, "float32"), middle),
+            graph.weights.add(f"{name}.codes", lambda: codes.reshape(len(codes), -1).T),
+            largest,
+            graph.weights.add(f"{name}.scales", lambda: scales * step),
+            middle,
+            middle,
+        )
+
+    def _linear_by_tile(self, x: str, module: str) -> str:
         name = f"{module}.weight"
         graph, (outputs, inputs) = self.graph, self.weights.shapes[name]
         scheme = tower_scheme(outputs, inputs)

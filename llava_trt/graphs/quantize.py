@@ -1,4 +1,4 @@
-"""Weight quantisation, in the layout of ONNX Runtime's MatMulNBits."""
+"""Weight quantisation, in the layouts of ONNX Runtime's products."""
 
 import functools
 import math
@@ -26,7 +26,9 @@ class Scheme:
     gains: Array | None = field(default=None, compare=False)
     """What each input is multiplied by first. Only calibration finds these."""
     by_row: bool = False
-    """One scale for each row of weights and one for a whole tile's inputs: coarser, and faster on many tokens."""
+    """One scale for each row of weights and one for each token's inputs: coarser, and faster on many tokens."""
+    by_tile: bool = False
+    """All of a tile's inputs share a scale, and the codes are signed: faster still."""
     levelled: bool = False
     """Each token's inputs are first brought to the same norm, so that a few large tokens do not set that scale."""
 
@@ -42,6 +44,9 @@ class Scheme:
 
 def scheme_for(name: str, inputs: int, kind: str) -> Scheme:
     """For the layer called `name` in a model quantised to `kind`."""
+    if kind == "int8-per-channel":
+        block = math.gcd(inputs, 64)
+        return Scheme(8, block, rotated=block > 1, by_row=True)
     # Attention is a small share of the weights and would be the largest share of int4's error.
     if kind == "int4" and "self_attn" not in name:
         return Scheme(4, 32, rotated=False)
@@ -52,7 +57,7 @@ def scheme_for(name: str, inputs: int, kind: str) -> Scheme:
 def tower_scheme(outputs: int, inputs: int) -> Scheme:
     """The layer that narrows is the MLP's second, whose inputs differ most from token to token."""
     block = math.gcd(inputs, 32)
-    return Scheme(8, block, rotated=block > 1, by_row=True, levelled=outputs < inputs)
+    return Scheme(8, block, rotated=block > 1, by_row=True, by_tile=True, levelled=outputs < inputs)
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ def quantize(weight: Array, scheme: Scheme) -> Quantized:
             rows = np.pad(rows, ((0, 0), (0, spare)))
         with np.errstate(invalid="ignore"):
             rows = scheme.rotate(rows)
-            parts = _round_rows(rows, shape[1]) if scheme.by_row else rounded(rows.reshape(-1, scheme.block))
+            parts = _round_rows(rows, scheme) if scheme.by_row else rounded(rows.reshape(-1, scheme.block))
             for whole, part in zip((result.codes, result.scales, result.zeros), parts, strict=True):
                 whole[start : start + step].reshape(part.shape)[...] = part
     return result
@@ -89,9 +94,12 @@ def _round_int8(blocks: Array) -> tuple[Array, Array, Array]:
     return blocks, scales, np.full(len(scales), 128)
 
 
-def _round_rows(rows: Array, blocks: int) -> tuple[Array, Array, Array]:
-    # Without VNNI, x86 adds each two neighbouring products in 16 bits. That saturates if the two codes pass 128.
-    scales = np.maximum(np.abs(rows).max(1), np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(1)) / np.float32(127)
+def _round_rows(rows: Array, scheme: Scheme) -> tuple[Array, Array, Array]:
+    largest, blocks = np.abs(rows).max(1), rows.shape[1] // scheme.block
+    if scheme.by_tile:
+        # Without VNNI, x86 adds the products of two neighbouring signed codes in 16 bits, which saturates past 128.
+        largest = np.maximum(largest, np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(1))
+    scales = largest / np.float32(127)
     return np.rint(rows / _nonzero(scales)[:, None]) + 128, scales.repeat(blocks), np.full(len(rows) * blocks, 128)
 
 

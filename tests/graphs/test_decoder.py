@@ -4,7 +4,10 @@ import pytest
 import torch
 import transformers
 
+from llava_trt.backends.onnx.session import open_session
+from llava_trt.graphs.builder import Graph, WeightFile
 from llava_trt.graphs.files import graph_path
+from llava_trt.graphs.fused import FusedLayers
 from llava_trt.graphs.quantize import Scheme, quantize, round_trip, scheme_for
 from llava_trt.language.scheduler import Scheduler
 from tests.graphs.portable_runner import PortableRunner
@@ -80,7 +83,7 @@ def test_taps_are_each_layers_output(checkpoints, tmp_path):
     np.testing.assert_allclose(stream.prefill.taps, np.stack(outputs)[:, positions], atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("kind", ["int8", "int8-per-channel", "int4"])
 def test_a_quantised_decoder_multiplies_by_the_dequantised_weights(kind, tmp_path):
     folder = tiny.text(tmp_path / "model", intermediate_size=80, attention_bias=True)  # 80 is not whole blocks.
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -94,6 +97,30 @@ def test_a_quantised_decoder_multiplies_by_the_dequantised_weights(kind, tmp_pat
     expected = expected_logits(reference, token_ids)
     assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.03  # Activations are rounded too.
     assert not graph_path(tmp_path / "engine", "decoder", "portable").exists()
+
+
+def test_a_per_channel_product_rounds_each_token_alone_and_never_saturates(tmp_path):
+    folder = tiny.text(tmp_path / "model")
+    weights, name = read(folder).weights, "decoder.layers.0.mlp.up_proj.weight"
+    scheme = scheme_for(name, (width := weights.shapes[name][1]), "int8-per-channel")
+    with (tmp_path / "weights").open("wb") as file:
+        graph = Graph(WeightFile(file))
+        x = graph.input("x", "float32", [1, "tokens", width])
+        y = FusedLayers(graph, weights, "float32", "int8-per-channel").matmul(x, [name])
+        graph.output("y", y, "float32", [1, "tokens", "outputs"])
+    graph.save(tmp_path / "product.onnx")
+    session = open_session(tmp_path / "product.onnx", 1)
+
+    def multiply(*tokens):
+        return session.run(None, {"x": np.array([tokens], np.float32)})[0][0]
+
+    # Once rotated, each of these inputs has the highest code, so nothing is lost in rounding them.
+    highest, small = scheme.rotate(np.ones(width)), np.random.default_rng(0).normal(size=width) * 1e-3
+    together = multiply(highest, small, np.zeros(width), np.full(width, np.nan), np.full(width, np.inf))
+    np.testing.assert_allclose(together[0], round_trip(weights[name], scheme) @ highest, atol=1e-5)
+    np.testing.assert_array_equal(together[1], multiply(small)[0])
+    assert not together[2].any()
+    assert not np.isfinite(together[3:]).any()
 
 
 @pytest.mark.parametrize(

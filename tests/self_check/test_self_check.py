@@ -20,7 +20,11 @@ from tests.support.plain import read
 FLOAT16 = {"dtype": "float16", "vision_dtype": "float16"}
 INT8 = {"weights": "int8", "vision_weights": "int8"}
 INT4 = {"weights": "int4"}
-PRECISIONS = pytest.mark.parametrize("options", [{}, FLOAT16, INT8, INT4], ids=["float32", "float16", "int8", "int4"])
+PRECISIONS = pytest.mark.parametrize(
+    "options",
+    [{}, FLOAT16, INT8, {"weights": "int8-per-channel"}, INT4],
+    ids=["float32", "float16", "int8", "per channel", "int4"],
+)
 TOKENS_ONLY = frozenset()
 
 

@@ -51,6 +51,7 @@ def test_a_python_that_cannot_serve_is_named_with_the_releases_that_work(tmp_pat
     [
         ({"vision_weights": "int8"}, "does not support --vision-weights"),
         ({"weights": "int8", "dtype": "float32"}, "only 16-bit"),
+        ({"weights": "int8-per-channel"}, "On trtllm, use int8"),
         ({"weights": "fp8"}, "--weights needs engines"),
         ({"language_engine": "x"}, "--language-engine needs engines"),
     ],

@@ -82,7 +82,7 @@ def int8_activations(model: Any, weights: Rounding, vision_weights: Quantization
     """Round each quantised layer's input to int8, as ONNX Runtime does."""
     with ExitStack() as hooks:
         for linear, scheme, _ in _quantized_linears(model, weights, vision_weights):
-            rounding = _round_tile if scheme.by_row else _round_input
+            rounding = _round_tile if scheme.by_tile else _round_input
             hooks.enter_context(linear.register_forward_pre_hook(partial(rounding, scheme)))
         yield
 
@@ -103,7 +103,8 @@ def _round_input(scheme: Scheme, _layer: Any, inputs: tuple[torch.Tensor]) -> to
     gains = torch.as_tensor(1.0 if scheme.gains is None else scheme.gains, device=values.device)
     padded = torch.nn.functional.pad(values.float() * gains, (0, -width % scheme.block))
     blocks = padded.unflatten(-1, (-1, scheme.block)) @ rotation
-    step = (blocks.abs().amax(dim=-1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).tiny)
+    largest = blocks.abs().amax(dim=(-2, -1) if scheme.by_row else -1, keepdim=True)
+    step = (largest / 127).clamp(min=torch.finfo(torch.float32).tiny)
     return (((blocks / step).round() * step @ rotation).flatten(-2)[..., :width] / gains).to(values.dtype)
 
 

@@ -31,8 +31,8 @@ def check_build(options: BuildOptions) -> None:
         if options.vision_weights:
             raise UserError("A tower is either bfloat16 or int8. Leave out --vision-dtype or --vision-weights.")
         import_openvino()
-    if options.weights not in (None, "int8", "int4"):
-        raise UserError(f"The onnx back end cannot run {options.weights} weights. Use int8 or int4.")
+    if options.weights == "fp8":
+        raise UserError("The onnx back end cannot run fp8 weights. Use int8 or int4.")
 
 
 def environment(options: BuildOptions) -> dict[str, str]:

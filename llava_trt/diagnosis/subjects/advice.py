@@ -32,7 +32,7 @@ def _language(model: Model) -> str | None:
     if model.manifest and "language_engine" in model.manifest.details:
         return None
     if settings.weights:
-        finer = ", or with --weights int8" * (settings.weights == "int4")
+        finer = ", or with --weights int8" * (settings.weights in ("int4", "int8-per-channel"))
         smaller = " Unquantised, --dtype float16 takes half of float32's room." * (settings.dtype == "float32")
         return f"Quantised weights move the logits. Build without --weights{finer}.{smaller}"
     finer = {"bfloat16": "--dtype float16 or float32", "float16": "--dtype float32"}.get(settings.dtype, "")
