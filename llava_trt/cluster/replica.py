@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from itertools import count
 
 from starlette.types import ASGIApp, Message, Scope
 
@@ -29,18 +28,11 @@ class Replica(Host):
         except UserError as error:
             self._loaded = error
 
-    async def pulse(self) -> tuple[Loaded, list[str]]:
-        """The engine and its new warnings."""
+    async def pulse(self, seconds: float) -> tuple[Loaded, list[str]]:
+        """The engine and its new warnings, after a wait: a call that is open learns of a death at once."""
+        await asyncio.sleep(seconds)
         self._reported = True
         return self._running(), self.take_warnings()
-
-    async def pulses(self, seconds: float) -> AsyncIterator[tuple[Loaded, list[str]]]:
-        """Without end. Ray keeps a record of each item while the call lasts, so few are sent that have no news."""
-        for number in count():
-            loaded, warnings = await self.pulse()
-            if warnings or number % 10 == 0:
-                yield loaded, warnings
-            await asyncio.sleep(seconds)
 
     async def check_health(self) -> None:
         """Serve replaces a replica for which this raises."""

@@ -7,7 +7,7 @@ replaces them.
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from starlette.types import Message, Scope
@@ -26,7 +26,8 @@ logger = logging.getLogger(__name__)
 serve: Any = import_extra("ray.serve", "ray", "--replicas")
 
 PULSE_SECONDS = 1.0
-SILENCE_SECONDS = 40.0
+OPEN_SECONDS = 10.0
+SILENCE_SECONDS = 30.0
 _SCOPE_KEYS = ("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "headers")
 # Serve's access log would show the client's text.
 _LOGGING = {"log_level": "ERROR", "enable_access_log": False}
@@ -42,8 +43,10 @@ class RemoteApp:
     def __init__(self, number: int, handle: Any, loaded: Loaded) -> None:
         self.number = number
         self.loaded = loaded
+        self._handle = handle
         self._streams = handle.options(stream=True)
         self._down = asyncio.Event()
+        self._complaint = ""
 
     @property
     def up(self) -> bool:
@@ -52,21 +55,38 @@ class RemoteApp:
     async def watch(self) -> None:
         """Keep `up` true to the replica, until cancelled."""
         while True:
-            # One call stays open, and fails as the replica dies. A new one would wait in silence for its successor.
-            call = self._streams.pulses.remote(PULSE_SECONDS)
             try:
-                while True:
-                    loaded, warnings = await asyncio.wait_for(anext(call), SILENCE_SECONDS)
-                    admit(loaded, self.loaded)
-                    show_warnings(warnings)
-                    if not self.up:
-                        self._down.clear()
-                        logger.info("Replica %d is back, on %s.", self.number, loaded.node)
+                await self._pulse(0)
+                await self._keep_pulses_open()
             except Exception as error:
                 self._fell(error)
-            finally:
-                call.cancel()
             await asyncio.sleep(PULSE_SECONDS)
+
+    async def _keep_pulses_open(self) -> None:
+        """They overlap: an open call fails as its replica dies, but Serve holds a new one for the successor."""
+        pulses: set[asyncio.Task[None]] = set()
+        try:
+            while True:
+                pulses.add(asyncio.create_task(self._pulse(OPEN_SECONDS)))
+                done, pulses = await asyncio.wait(pulses, timeout=PULSE_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
+                await asyncio.gather(*done)
+        finally:
+            for pulse in pulses:
+                _drop(pulse)
+
+    async def _pulse(self, seconds: float) -> None:
+        call = self._handle.pulse.remote(seconds)
+        try:
+            loaded, warnings = await asyncio.wait_for(_awaited(call), seconds + SILENCE_SECONDS)
+        except BaseException:
+            _cancel(call)
+            raise
+        admit(loaded, self.loaded)
+        show_warnings(warnings)
+        if not self.up:
+            self._down.clear()
+            self._complaint = ""
+            logger.info("Replica %d is back, on %s.", self.number, loaded.node)
 
     async def request(self, scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
         """The reply's ASGI messages. The first also names the `route`. Closing this cancels the request."""
@@ -93,19 +113,34 @@ class RemoteApp:
         finally:
             down.cancel()
             if coming:
-                # Serve answers a cancellation with an error of its own, which asyncio would print if nobody took it.
-                coming.add_done_callback(lambda task: task.cancelled() or task.exception())
-                coming.cancel()
+                _drop(coming)
             if not finished:
-                call.cancel()
+                _cancel(call)
 
     def _fell(self, error: Exception) -> None:
         cause = own_error(error)
         if isinstance(cause, UserError):
-            logger.warning("Replica %d cannot serve. %s", self.number, cause)
+            if str(cause) != self._complaint:
+                logger.warning("Replica %d cannot serve. %s", self.number, cause)
+            self._complaint = str(cause)
         elif self.up:
             logger.warning("Lost replica %d (%s). Ray Serve is replacing it.", self.number, first_line(cause))
         self._down.set()
+
+
+def _drop(task: asyncio.Future[Any]) -> None:
+    """Serve answers a cancellation with an error of its own, which asyncio would print if nobody took it."""
+    task.add_done_callback(lambda task: task.cancelled() or task.exception())
+    task.cancel()
+
+
+def _cancel(call: Any) -> None:
+    with suppress(Exception):  # A call that never reached a replica raises its error again.
+        call.cancel()
+
+
+async def _awaited(call: Any) -> Any:
+    return await call
 
 
 @contextmanager
@@ -144,7 +179,6 @@ def _deploy(placement: Placement, create_app: AppFactory, prefix: str) -> list[R
         health_check_period_s=2 * PULSE_SECONDS,
         health_check_timeout_s=2 * SILENCE_SECONDS,
         graceful_shutdown_wait_loop_s=0.2,
-        graceful_shutdown_timeout_s=5,  # The server drains first. A killed one leaves its pulses running.
         max_constructor_retry_count=3,
         logging_config=_LOGGING,
     )
@@ -161,7 +195,7 @@ def _deploy(placement: Placement, create_app: AppFactory, prefix: str) -> list[R
     apps: list[RemoteApp] = []
     for number, handle in enumerate(handles):
         try:
-            loaded, _ = handle.pulse.remote().result()
+            loaded, _ = handle.pulse.remote(0).result()
         except ray.exceptions.RayTaskError as error:
             raise own_error(error) from None
         admit(loaded, apps[0].loaded if apps else None)

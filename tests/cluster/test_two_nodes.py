@@ -245,11 +245,12 @@ class TestReplicas:
     def test_a_lost_replica_costs_no_request_and_comes_back(self, served):
         process, client, log = served
         text_of(client.chat(image(11)))
+        replica = ray_processes("ray::ServeReplica")[0]
         # The worst moment: the server has been too busy to ask after its replicas.
         process.send_signal(signal.SIGSTOP)
         try:
             time.sleep(2 * PULSE_SECONDS)
-            ray_processes("ray::ServeReplica")[0].kill()
+            replica.kill()
         finally:
             process.send_signal(signal.SIGCONT)
         for seed in (11, 12, 13):
