@@ -28,9 +28,8 @@ from llava_trt.engine.manifest import Calibration, HeldBack
 from llava_trt.engine.plan import BuildPlan, fingerprint
 from llava_trt.engine.publish import locked
 from llava_trt.errors import UserError, first_line
-from llava_trt.graphs.builder import ALIGNMENT
-from llava_trt.graphs.quantize import Scheme, scheme_for
-from llava_trt.graphs.weight_plan import Choice, PlannedWeights, modules_of
+from llava_trt.graphs.quantize import scheme_for
+from llava_trt.graphs.weight_plan import PlannedWeights, modules_of
 from llava_trt.memory import require_memory
 from llava_trt.options import LoadOptions
 from llava_trt.pipeline import Pipeline
@@ -126,25 +125,13 @@ def _rungs(checkpoint: Checkpoint, offers: Offers, kind: str | None) -> list[Run
     rungs = ladder(offers)
     if kind != "int4":
         return rungs
-    shapes = {name: [checkpoint.weights.shapes[f"{part}.weight"] for part in modules_of(name)] for name in offers}
-
-    def file_bytes(name: str, choice: Choice | Scheme, scale_bytes: int, has_gains: bool) -> int:
-        outputs, inputs = sum(shape[0] for shape in shapes[name]), shapes[name][0][1]
-        blocks = -(-inputs // choice.block)
-        per_output = (
-            blocks * choice.block * choice.bits // 8,
-            blocks * scale_bytes,
-            -(-blocks // 2) * (choice.bits == 4),
-        )
-        sizes = [*(outputs * size for size in per_output), 4 * inputs * has_gains]
-        return sum(size + -size % ALIGNMENT for size in sizes)
-
-    limit = sum(file_bytes(name, scheme_for(name, shapes[name][0][1], kind), 4, False) for name in offers)
-    return [
-        rung
-        for rung in rungs
-        if sum(file_bytes(name, choice, 2, choice.balanced) for name, choice in rung.plan.items()) <= limit
-    ] or rungs[:1]
+    limit = 0.0
+    for module in (module for product in offers for module in modules_of(product)):
+        outputs, inputs = checkpoint.weights.shapes[f"{module}.weight"]
+        scheme = scheme_for(module, inputs, kind)
+        limit += outputs * inputs * (scheme.bits + (32 + 4 * (scheme.bits == 4)) / scheme.block) / 8
+    limit *= 0.997  # A plan has more tensors, and the file pads each to a page.
+    return [rung for rung in rungs if rung.nbytes <= limit] or rungs[:1]
 
 
 def _smallest_within(budget: float, rungs: list[Rung], measure: Callable[[Rung], HeldBack]) -> Rung:

@@ -13,7 +13,7 @@ from llava_trt.dtypes import Array, numpy_dtype
 # The newest opset and IR version that every supported TensorRT parses.
 OPSET = 17
 IR_VERSION = 8
-ALIGNMENT = 4096  # Runtimes map a weight in place only if it starts on a page.
+_ALIGNMENT = 4096  # Runtimes map a weight in place only if it starts on a page.
 
 Shape = Sequence[int | str]
 
@@ -32,7 +32,7 @@ class WeightFile:
     def add(self, name: str, make: Callable[[], Array]) -> str:
         if name not in self.tensors:
             values = np.ascontiguousarray(make())
-            self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+            self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
             tensor = onnx.TensorProto(
                 name=name,
                 dims=values.shape,
