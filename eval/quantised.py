@@ -35,6 +35,7 @@ from llava_trt.prompt.conversation import Prompt
 STYLE, MAX_SEQ_LEN = "smolvlm", 1024
 PLAIN = {"int8": {"weights": "int8"}, "int4": {"weights": "int4"}}
 CALIBRATED = PLAIN | {f"KL {budget}": {"max_kl": budget} for budget in (0.05, 0.2, 0.4)}
+PER_CHANNEL = {"per channel": {"weights": "int8-per-channel"}}
 PEERS = ("Q8_0", "Q5_K_M", "Q4_K_M", "Q4_0")
 Asked = list[tuple[Prompt, np.ndarray]]
 
@@ -69,7 +70,7 @@ class Comparison:
 
     def ours(self) -> Iterator[tuple[str, str, Path]]:
         calibration = {"calibrate": self.arguments.calibration, "limit": self.arguments.limit, "tiling": False}
-        for series, engines, more in (("calibrated", CALIBRATED, calibration), ("plain", PLAIN, {})):
+        for series, engines, more in (("calibrated", CALIBRATED, calibration), ("plain", PLAIN | PER_CHANNEL, {})):
             for name, options in engines.items():
                 started, folder = time.perf_counter(), self.folder / f"{series} {name}"
                 llava_trt.build(MODEL, folder, backend="onnx", max_seq_len=MAX_SEQ_LEN, **options, **more)

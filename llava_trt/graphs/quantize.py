@@ -35,8 +35,10 @@ class Scheme:
     @functools.cached_property
     def rotation(self) -> Array:
         """A Hadamard matrix, which spreads any one value evenly over its block and is its own inverse."""
+        if not self.rotated:
+            return np.eye(self.block, dtype=np.float32)
         signs = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (self.block.bit_length() - 1))
-        return np.asarray(signs / np.sqrt(self.block) if self.rotated else np.eye(self.block), np.float32)
+        return np.asarray(signs / np.sqrt(self.block), np.float32)
 
     def rotate(self, values: Array) -> Array:
         return (values.reshape(-1, self.block) @ self.rotation).reshape(values.shape) if self.rotated else values

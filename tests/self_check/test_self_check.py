@@ -15,6 +15,7 @@ from llava_trt.engine.self_check import run_self_check
 from llava_trt.errors import UserError
 from llava_trt.language.request import Capability
 from llava_trt.options import LoadOptions
+from tests.support import tiny
 from tests.support.plain import read
 
 FLOAT16 = {"dtype": "float16", "vision_dtype": "float16"}
@@ -223,3 +224,10 @@ def test_a_newer_or_damaged_probe_is_refused(models, tmp_path):
     (tmp_path / PROBE_FILE).write_bytes(b"torn")
     with pytest.raises(UserError, match="Cannot read"):
         run_self_check(tmp_path, pipeline)
+
+
+def test_odd_widths_are_quantised_unrotated(tmp_path):
+    odd = {"intermediate_size": 77}
+    folder = tiny.llava(tmp_path, decoder=odd, vision=odd)
+    with llava_trt.load(folder, backend="onnx", threads=1, weights="int8-per-channel", vision_weights="int8") as model:
+        assert model.manifest.self_check.status == "passed"

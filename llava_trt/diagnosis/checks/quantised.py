@@ -36,9 +36,10 @@ def explain_quantising(study: Study, data: str, options: DiagnoseOptions) -> boo
     if (budget := gate(found)) and budget.passed:
         found.advice["language"] = "Nothing, since the engine is within its budget."
     else:
+        finer = " or with --weights int8" * (manifest.settings.weights == "int8-per-channel")
         found.advice["language"] = (
-            "Build it without quantising, or calibrate it. This gives the smallest engine whose odds stay within "
-            f"--max-kl of the original's: {_command(study, manifest, data, options)}"
+            f"Build it without quantising{finer}, or calibrate it. This gives the smallest engine whose odds stay "
+            f"within --max-kl of the original's: {_command(study, manifest, data, options)}"
         )
     return True
 
