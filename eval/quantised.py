@@ -130,7 +130,7 @@ def draw(points: list[Point], path: Path) -> None:
         label = series if series == "llama.cpp" else f"ours, {series}"
         axes.plot([point.megabytes for point in own], [point.kl for point in own], style, color=colour, label=label)
         for point in own:
-            offset = (-34, -13) if point.name.startswith("KL") else (5, 4)
+            offset = (-34, -13) if point.name.startswith(("KL", "Q8")) else (5, 4)
             axes.annotate(point.name, (point.megabytes, point.kl), offset, textcoords="offset points", color=colour)
     axes.set(yscale="log", xlabel="the decoder's weights, MB", ylabel="mean KL of the first token")
     axes.margins(0.1)
