@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from llava_trt.backends.base import Engine, Runtime, get_backend
 from llava_trt.checkpoint.description import Vision
+from llava_trt.cores import usable_cores
 from llava_trt.dtypes import Array
 from llava_trt.engine.embeddings import EmbeddingTable
 from llava_trt.engine.manifest import Manifest
@@ -62,10 +63,11 @@ def _image_stages(folder: Path, vision: Vision | None, runtime: Runtime, options
         return tiles.reshape(-1, tiles.shape[-1]) if newline is None else join_tiles(vision, newline, tiles, layout)
 
     max_bytes, max_pixels = options.max_image_bytes, options.max_image_pixels
+    to_pixels = partial(preprocess, vision.preprocessing, threads=options.threads or usable_cores())
     return {
         "image": partial(decode_image, max_bytes=max_bytes, max_pixels=max_pixels),
-        "preprocess": partial(preprocess, vision.preprocessing, options.tiling),
-        "preprocess_grouped": partial(preprocess, vision.preprocessing, False) if vision.groups_images else None,
+        "preprocess": partial(to_pixels, options.tiling),
+        "preprocess_grouped": partial(to_pixels, False) if vision.groups_images else None,
         "vision": runtime.vision,
         "projector": projector,
         "max_tiles": vision.max_tiles(runtime.language.limits.max_seq_len),

@@ -11,7 +11,7 @@ from PIL.Image import Image
 
 from llava_trt.checkpoint.description import AnyResolution, GridTiles, SingleTile
 from llava_trt.vision.any_resolution import best_grid
-from llava_trt.vision.resize import Size, crop_centre, resize_cropped, resize_padded
+from llava_trt.vision.resize import Size, crop_centre, resize, resize_cropped, resize_padded
 
 # Idefics3 caps its first resize here, whatever the config says.
 _GRID_MAX_EDGE = 4096
@@ -25,46 +25,46 @@ class Tiles:
 
 
 @singledispatch
-def cut(geometry: object, image: Image, resample: int, tiling: bool) -> Tiles:
+def cut(geometry: object, image: Image, resample: int, tiling: bool, threads: int = 1) -> Tiles:
     raise NotImplementedError(f"No tiling is registered for {type(geometry).__name__}.")
 
 
 @cut.register
-def _single(geometry: SingleTile, image: Image, resample: int, tiling: bool) -> Tiles:
+def _single(geometry: SingleTile, image: Image, resample: int, tiling: bool, threads: int = 1) -> Tiles:
     size = image.size
     if geometry.pad_to_square is not None:
         side = geometry.exact_size or geometry.shortest_edge or max(size)
         image = resize_padded(image, geometry.pad_to_square, side, resample)
     elif geometry.exact_size:
-        image = image.resize((geometry.exact_size, geometry.exact_size), resample)
+        image = resize(image, (geometry.exact_size, geometry.exact_size), resample, threads)
     elif edge := geometry.shortest_edge:
         size = _oriented(image.size, int(edge * max(size) / min(size)), edge)
-        image = resize_cropped(image, size, geometry.crop or edge, resample)
+        image = resize_cropped(image, size, geometry.crop or edge, resample, threads)
     return Tiles([crop_centre(image, geometry.crop) if geometry.crop else image])
 
 
 @cut.register
-def _grid(geometry: GridTiles, image: Image, resample: int, tiling: bool) -> Tiles:
+def _grid(geometry: GridTiles, image: Image, resample: int, tiling: bool, threads: int = 1) -> Tiles:
     tile = geometry.tile
     if geometry.longest_edge:
-        image = image.resize(_fit_longest_edge(image.size, geometry.longest_edge), resample)
+        image = resize(image, _fit_longest_edge(image.size, geometry.longest_edge), resample, threads)
     if not (tiling and geometry.split):
-        return Tiles([image.resize((tile, tile), resample)])
+        return Tiles([resize(image, (tile, tile), resample, threads)])
     long_side = math.ceil(max(image.size) / tile) * tile
     short_side = math.ceil(max(_short_side(image.size, long_side), 1) / tile) * tile
-    image = image.resize(_oriented(image.size, long_side, short_side), resample)
+    image = resize(image, _oriented(image.size, long_side, short_side), resample, threads)
     if long_side == tile:
         return Tiles([image])
-    whole = image.resize((tile, tile), resample)
+    whole = resize(image, (tile, tile), resample, threads)
     return Tiles([*_pieces(image, tile), whole], image.height // tile, image.width // tile)
 
 
 @cut.register
-def _any_resolution(geometry: AnyResolution, image: Image, resample: int, tiling: bool) -> Tiles:
+def _any_resolution(geometry: AnyResolution, image: Image, resample: int, tiling: bool, threads: int = 1) -> Tiles:
     tile = geometry.tile
     if not tiling and geometry.untiled_fill:
         return Tiles([resize_padded(image, geometry.untiled_fill, tile, resample)])
-    whole = image.resize((tile, tile), resample)
+    whole = resize(image, (tile, tile), resample, threads)
     if not tiling:
         return Tiles([whole])
     rows, columns = best_grid(geometry, image.size)
@@ -74,7 +74,8 @@ def _any_resolution(geometry: AnyResolution, image: Image, resample: int, tiling
     else:
         size = min(math.ceil(image.width * (height / image.height)), width), height
     left, top = (width - size[0]) // 2, (height - size[1]) // 2
-    canvas = image.resize(size, resample).crop((-left, -top, width - left, height - top))  # Black beyond the edges.
+    # Black beyond the edges.
+    canvas = resize(image, size, resample, threads).crop((-left, -top, width - left, height - top))
     return Tiles([whole, *_pieces(canvas, tile)], rows, columns)
 
 

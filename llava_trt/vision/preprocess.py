@@ -11,12 +11,12 @@ from llava_trt.vision.pixels import Pixels, TileLayout
 from llava_trt.vision.resize import crop_centre, pad_to_square
 
 
-def preprocess(settings: Preprocessing, tiling: bool, image: Image) -> Pixels:
+def preprocess(settings: Preprocessing, tiling: bool, image: Image, threads: int = 1) -> Pixels:
     if settings.square == "pad":
         image = pad_to_square(image, mean_colour(settings.mean))
     elif settings.square == "crop":
         image = crop_centre(image, min(image.size))
-    tiles = cut(settings.geometry, image, settings.resample, tiling)
+    tiles = cut(settings.geometry, image, settings.resample, tiling, threads)
     tables = _normalised_levels(settings)
     width, height = tiles.images[0].size
     values = np.empty((len(tiles.images), 3, height, width), np.float32)

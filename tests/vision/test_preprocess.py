@@ -63,6 +63,17 @@ def test_padding_a_band_at_a_time_equals_transformers(short, long, tall):
         assert_equal_pixels(preprocess(described, True, image).values, processor(image)["pixel_values"])
 
 
+@settings(examples, max_examples=300)
+@given(sides=st.tuples(SIDES, SIDES, SIDES, SIDES), resample=st.integers(0, 5), threads=st.integers(2, 9))
+@example(sides=(2, 300, 1, 299), resample=3, threads=2)
+def test_resizing_on_several_threads_gives_pillows_own_pixels(sides, resample, threads):
+    image, size = noise(*sides[:2]), sides[2:]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resize, "_PIXELS_WORTH_A_THREAD", 1)
+        patch.setattr(resize, "_BAND_PIXELS", 5000)
+        assert resize.resize(image, size, resample, threads) == image.resize(size, resample)
+
+
 def at_336(pad):
     geometry = SingleTile(pad_to_square=pad, shortest_edge=336, crop=336)
     return single("clip")[1].model_copy(update={"geometry": geometry})
