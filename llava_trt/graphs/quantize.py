@@ -53,7 +53,9 @@ def scheme_for(name: str, inputs: int, kind: str) -> Scheme:
     if kind == "int4" and "self_attn" not in name:
         return Scheme(4, 32, rotated=False)
     block = 32 if inputs % 64 else 64  # The larger decodes about a quarter faster.
-    return Scheme(8, block, rotated=inputs % block == 0 and "lm_head" not in name)
+    # A rotation is three operators. What attention puts out has too few outliers to be worth them.
+    plain = "lm_head" in name or (kind == "int8" and "o_proj" in name)
+    return Scheme(8, block, rotated=inputs % block == 0 and not plain)
 
 
 def tower_scheme(outputs: int, inputs: int) -> Scheme:

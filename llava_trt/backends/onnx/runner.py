@@ -33,6 +33,22 @@ def _untouched_zeros(shape: tuple[int, ...]) -> Array:
     return np.frombuffer(memory, np.float32).reshape(shape)
 
 
+class _Binding:
+    """A graph's arguments. Binding an input takes longer than overwriting the last one, if that has its shape."""
+
+    def __init__(self, session: Session) -> None:
+        self.io = session.binding()
+        self._inputs: dict[str, Array] = {}
+
+    def give(self, name: str, values: Array) -> None:
+        held = self._inputs.pop(name, None)  # Until it is bound, so that Ctrl-C cannot leave the two apart.
+        if held is None or held.shape != values.shape:
+            _bind(self.io.bind_input, name, held := values.copy())
+        else:
+            held[...] = values
+        self._inputs[name] = held
+
+
 class OnnxRunner:
     max_chunk = 256
     has_taps = True
@@ -55,7 +71,7 @@ class OnnxRunner:
                 decoder.head_dim,
             )
         )
-        self._bindings: dict[tuple[bool, int, int], Any] = {}
+        self._bindings: dict[tuple[bool, int, int], _Binding] = {}
 
     def prefill(
         self, slot: int, start: int, embeds: Array, rows: Sequence[int], taps: bool = False
@@ -92,7 +108,7 @@ class OnnxRunner:
         self._make_room(taps)
         binding = self._binding(taps, slot, len(embeds))
         inputs = {
-            "inputs_embeds": np.ascontiguousarray(embeds, np.float32),
+            "inputs_embeds": np.asarray(embeds, np.float32),
             "last_positions": np.array(last_positions, np.int32),
             "total_length": np.array(max(last_positions) + 1, np.int32),
             "logit_rows": np.array(rows, np.int32),
@@ -101,10 +117,10 @@ class OnnxRunner:
         if taps:
             outputs["taps"] = np.empty((len(self._cache) // 2, len(rows), self.limits.hidden_size), np.float32)
         for name, values in inputs.items():
-            _bind(binding.bind_input, name, values)
+            binding.give(name, values)
         for name, values in outputs.items():
-            _bind(binding.bind_output, name, values)
-        self._sessions[taps].run_bound(binding)
+            _bind(binding.io.bind_output, name, values)
+        self._sessions[taps].run_bound(binding.io)
         return outputs["logits"], outputs.get("taps")
 
     def _make_room(self, taps: bool) -> None:
@@ -114,15 +130,15 @@ class OnnxRunner:
             self._bindings.clear()
             other.unload()
 
-    def _binding(self, taps: bool, slot: int, count: int) -> Any:
+    def _binding(self, taps: bool, slot: int, count: int) -> _Binding:
         """Binding every layer's cache takes longer than a small model's step, so it is done once per block of slots."""
         key = (taps, slot, count)
         if key not in self._bindings:
-            binding = self._sessions[taps].binding()
+            binding = _Binding(self._sessions[taps])
             for index, cache in enumerate(self._cache[:, slot : slot + count]):
                 name = f"{('key', 'value')[index % 2]}.{index // 2}"
-                _bind(binding.bind_input, f"past_{name}", cache)
-                _bind(binding.bind_output, f"present_{name}", cache)
+                _bind(binding.io.bind_input, f"past_{name}", cache)
+                _bind(binding.io.bind_output, f"present_{name}", cache)
             self._bindings[key] = binding
         return self._bindings[key]
 
