@@ -21,6 +21,14 @@ def test_it_passes_its_self_check_and_gives_the_float32_tower_s_layers(models, n
     assert tensor_error(pipeline.vision.taps(pixels), fast.pipeline.vision.taps(pixels)).relative < 0.05
 
 
+def test_it_rounds_to_bfloat16_where_the_cpu_can_and_alike_each_time(models):
+    fast, exact = models("llava", vision_dtype="bfloat16").pipeline, models("llava")
+    pixels = fast.preprocess(fast.image(exact.conversation("?", [tiny.picture()], None).images[0])).values
+    assert len({fast.vision(pixels).tobytes() for _ in range(5)}) == 1
+    if bfloat16_tower.has_bfloat16():
+        assert tensor_error(exact.pipeline.vision(pixels), fast.vision(pixels)).relative > 1e-3
+
+
 def test_the_diagnosis_allows_for_bfloat16(models):
     result = llava_trt.diagnose(
         models("llava", vision_dtype="bfloat16"), prompt="?", images=[tiny.picture()], max_new_tokens=2

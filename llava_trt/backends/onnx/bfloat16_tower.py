@@ -57,4 +57,5 @@ class Bfloat16Session(Session):
         model = core.read_model(path)
         model.reshape([1, *model.input().partial_shape.get_max_shape()[1:]])  # A fixed shape gets faster kernels.
         settings = {"INFERENCE_PRECISION_HINT": "bf16", "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
-        return core.compile_model(model, "CPU", settings)
+        # Otherwise each thread gets an equal share, and all wait for the busiest core.
+        return core.compile_model(model, "CPU", settings | {"TBB_PARTITIONER": "AUTO"})
