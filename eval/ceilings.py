@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
+from llava_trt.backends.onnx.bfloat16_tower import has_bfloat16, import_openvino
 from llava_trt.engine.model import Model
 
 _SIDE = 1440  # A power of two would make rows collide in the caches.
@@ -27,12 +29,13 @@ def _best_seconds(work: Callable[[], object]) -> float:
 
 @dataclass(frozen=True)
 class Ceilings:
-    flops: float
+    flops: dict[str, float]
+    """By dtype: bfloat16 only with OpenVINO and the instructions."""
     bytes_per_second: float
 
     @classmethod
     def measure(cls, threads: int) -> "Ceilings":
-        """From one large float32 matrix product, and from a scan of memory on every thread."""
+        """From one large matrix product, and from a scan of memory on every thread."""
         matrix = np.ones((_SIDE, _SIDE), np.float32)
         ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, matrix.shape)] for name in "xy"]
         node = helper.make_node("MatMul", ["x", "w"], ["y"])
@@ -42,7 +45,17 @@ class Ceilings:
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.force_spinning_stop", "1")
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-        flops = 2 * _SIDE**3 / _best_seconds(lambda: session.run(None, {"x": matrix}))
+        products = {"float32": lambda: session.run(None, {"x": matrix})}
+        if find_spec("openvino") and has_bfloat16():
+            core = import_openvino().Core()
+            settings = {
+                "INFERENCE_PRECISION_HINT": "bf16",
+                "INFERENCE_NUM_THREADS": threads,
+                "ENABLE_CPU_PINNING": False,
+            }
+            narrow = core.compile_model(core.read_model(model.SerializeToString()), "CPU", settings)
+            products["bfloat16"] = lambda: narrow(matrix, share_outputs=True)
+        flops = {dtype: 2 * _SIDE**3 / _best_seconds(product) for dtype, product in products.items()}
         parts = np.array_split(np.ones(_READ_BYTES // 4, np.int32), threads)
         with ThreadPoolExecutor(threads) as pool:
             return cls(flops, _READ_BYTES / _best_seconds(lambda: list(pool.map(np.max, parts))))
@@ -52,11 +65,13 @@ class Ceilings:
         decoder, vision = model.description.decoder, model.description.vision
         attention = 2 * decoder.head_dim * (decoder.heads + decoder.kv_heads)
         flops = 2 * new_positions * decoder.layers * decoder.hidden_size * (attention + 3 * decoder.mlp_size)
+        seconds = flops / self.flops["float32"]
         if vision:
             tower = vision.tower
             per_token = tower.hidden_size * (4 * tower.hidden_size + 2 * tower.mlp_size + 2 * tower.tokens)
-            flops += 2 * tiles * tower.layers * tower.tokens * per_token
-        return min(self.flops / flops if flops else math.inf, self.tokens_per_second(model, 1))
+            rate = self.flops[model.manifest.settings.vision_dtype]
+            seconds += 2 * tiles * tower.layers * tower.tokens * per_token / rate
+        return min(1 / seconds if seconds else math.inf, self.tokens_per_second(model, 1))
 
     def tokens_per_second(self, model: Model, streams: int) -> float:
         """A step reads every weight once, however many streams share it."""

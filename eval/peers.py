@@ -49,9 +49,10 @@ class Benchmark:
     def __init__(self, arguments: argparse.Namespace, stack: ExitStack) -> None:
         self.arguments = arguments
         self.ceilings = Ceilings.measure(threads := usable_cores())
+        rates = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {dtype}" for dtype, rate in self.ceilings.flops.items())
         self.facts = [
-            f"{arguments.model}, one tile, {threads} threads. Ceilings: {self.ceilings.flops / 1e9:.0f} GFLOP/s in "
-            f"float32, {self.ceilings.bytes_per_second / 1e9:.0f} GB/s."
+            f"{arguments.model}, one tile, {threads} threads. "
+            f"Ceilings: {rates}, {self.ceilings.bytes_per_second / 1e9:.0f} GB/s."
         ]
         self.sides = Fastest(arguments, stack, self.facts)
         self.fp32 = self.sides.engine().model
@@ -86,7 +87,7 @@ class Benchmark:
         measures = {name: partial(first_token_rate, side) for name, side in sides.items()}
         measures |= {"second": second_question, "fp32": partial(tower_rate, fp32), "int8": partial(tower_rate, int8)}
         rates = medians(self.arguments.rounds, measures)
-        ceiling = partial(self.ceilings.prompts_per_second, self.fp32)
+        ceiling = partial(self.ceilings.prompts_per_second, ours.model)
         for name, (peer, target) in peers.items():
             both = {ours: rates["ours"], peer: rates[name]}
             yield self._row(f"first token, new image, against {name}", "1/s", both, target, ceiling(1, length))
