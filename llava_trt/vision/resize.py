@@ -1,6 +1,7 @@
 """Pad, resize and crop, with transformers' pixels and a bound on the memory that a long thin image can take."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
+from contextlib import suppress
 from itertools import pairwise
 
 from PIL import Image
@@ -16,27 +17,36 @@ MAX_CANVAS = 2**27
 MAX_PADDED_HEIGHT = 2**15
 _BAND_PIXELS = 2**22
 _PIXELS_WORTH_A_THREAD = 2**18
+_MOST_THREADS = 4  # More would mean thinner bands, and Pillow works out its filter anew for each.
+_BLACK = (0, 0, 0)
 
 
 def resize(image: Image.Image, size: Size, resample: int, threads: int) -> Image.Image:
     """`image.resize`, to the bit, with the rows and then the columns shared among threads."""
-    threads = min(threads, max(image.width * image.height, size[0] * size[1]) // _PIXELS_WORTH_A_THREAD)
-    if threads < 2 or not _rows_come_first(image.size, size):
-        return image.resize(size, resample)
+    pixels = max(image.width * image.height, size[0] * size[1])
+    threads = min(threads, _MOST_THREADS, pixels // _PIXELS_WORTH_A_THREAD)
+    if threads > 1 and _rows_come_first(image.size, size):
+        with suppress(RuntimeError):  # Python starts no pool once the main thread has ended.
+            return _resize_in_bands(image, size, resample, threads)
+    return image.resize(size, resample)
+
+
+def _resize_in_bands(image: Image.Image, size: Size, resample: int, threads: int) -> Image.Image:
     image.load()  # Once, before the threads.
     narrowed, result = Image.new("RGB", (size[0], image.height)), Image.new("RGB", size)
 
     def rows(band: tuple[int, int]) -> None:
-        part = image.crop((0, band[0], image.width, band[1]))
+        part = _placed(image, (image.width, band[1] - band[0]), (0, -band[0]), _BLACK)
         narrowed.paste(part.resize((size[0], part.height), resample), (0, band[0]))
 
     def columns(band: tuple[int, int]) -> None:
-        part = narrowed.crop((band[0], 0, band[1], image.height))
+        part = _placed(narrowed, (band[1] - band[0], image.height), (-band[0], 0), _BLACK)
         result.paste(part.resize((part.width, size[1]), resample), (band[0], 0))
 
-    with ThreadPoolExecutor(threads) as pool:
-        for work, length, across in ((rows, image.height, image.width), (columns, size[0], image.height)):
-            step = max(min(-(-length // threads), _BAND_PIXELS // across), 1)
+    passes = (rows, image.height, max(image.width, size[0])), (columns, size[0], max(image.height, size[1]))
+    with futures.ThreadPoolExecutor(threads) as pool:
+        for work, length, across in passes:
+            step = -(-min(length, max(_BAND_PIXELS // across, 1)) // threads)
             list(pool.map(work, pairwise([*range(0, length, step), length])))
     return result
 
@@ -81,7 +91,7 @@ def resize_cropped(image: Image.Image, size: Size, crop: int, resample: int, thr
 
 def crop_centre(image: Image.Image, side: int) -> Image.Image:
     """A side that is too short is padded with black. `Image.crop` would apply Pillow's pixel limit on top of ours."""
-    return _placed(image, (side, side), (-((image.width - side) // 2), -((image.height - side) // 2)), (0, 0, 0))
+    return _placed(image, (side, side), (-((image.width - side) // 2), -((image.height - side) // 2)), _BLACK)
 
 
 def _placed(image: Image.Image, size: Size, corner: tuple[int, int], fill: Colour) -> Image.Image:

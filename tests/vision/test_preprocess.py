@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import transformers
@@ -72,6 +75,25 @@ def test_resizing_on_several_threads_gives_pillows_own_pixels(sides, resample, t
         patch.setattr(resize, "_PIXELS_WORTH_A_THREAD", 1)
         patch.setattr(resize, "_BAND_PIXELS", 5000)
         assert resize.resize(image, size, resample, threads) == image.resize(size, resample)
+
+
+def test_resizing_on_several_threads_ignores_pillows_limit_on_files(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    image = noise(1000, 800)
+    assert resize.resize(image, (90, 90), 3, 2) == image.resize((90, 90), 3)
+
+
+def test_a_thread_that_outlives_the_main_one_can_resize():
+    program = """
+import threading
+def late():
+    threading.main_thread().join()
+    from PIL import Image
+    from llava_trt.vision.resize import resize
+    print(resize(Image.new("RGB", (1000, 800), "red"), (90, 90), 3, 2).getcolors())
+threading.Thread(target=late).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[(8100, (255, 0, 0))]"
 
 
 def at_336(pad):
