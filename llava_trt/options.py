@@ -54,7 +54,8 @@ class BuildOptions(CheckpointOptions):
     vision_dtype: DType | None = None
     """The dtype of the vision tower and the projector. Default: float32, or what --vision-engine shows."""
     weights: Quantization | None = None
-    """Quantise the language model's weights. int8-per-channel is faster on batches, for onnx; fp8 is for trtllm."""
+    """Quantise the language model's weights. int8-per-channel speeds up onnx's batches on CPUs without VNNI; fp8 is
+    for trtllm."""
     vision_weights: Literal["int8"] | None = None
     """Quantise the vision tower's weights."""
     max_seq_len: PositiveInt | None = None
