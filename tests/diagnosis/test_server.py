@@ -10,8 +10,9 @@ import llava_trt
 from eval.fault_bench import Subject
 from eval.faults import named, run_served, served_mark
 from eval.planted import FAULTS
+from llava_trt.backends.onnx.runner import OnnxRunner
 from llava_trt.client.server import Server
-from llava_trt.diagnosis.reference import probes
+from llava_trt.diagnosis.reference import pictures, probes
 from llava_trt.vision.pixels import ImageFile
 from tests.server.support import serving
 from tests.stand_ins.servers import stand_in_server
@@ -103,6 +104,23 @@ def test_a_placeholder_typed_in_a_question_is_no_fault(bench):
     with stand_in_server("vllm", bench.engine()) as url:
         asked = {"prompt": "what is <image> this", "images": [tiny.picture()], "max_new_tokens": 2}
         assert llava_trt.diagnose(url, reference=bench.checkpoint(), dtype="float32", **asked)["verdict"] == "match"
+
+
+def test_what_a_warm_cache_changes_is_not_blamed_on_decoding_images(bench, monkeypatch):
+    """An engine that rounds activations does this unaided: to some images, on some CPUs."""
+    prefill, pair, decoded = OnnxRunner.prefill, pictures.disguises()[-1], []
+
+    def otherwise_when_cached(runner, slot, start, embeds, *rest):
+        warm = len(embeds) == 1 and decoded and decoded[-1] in [file.data for file in pair]
+        return prefill(runner, slot, start, -embeds if warm else embeds, *rest)
+
+    def noting(right):
+        return lambda file: decoded.append(file.data) or right(file)
+
+    monkeypatch.setattr(OnnxRunner, "prefill", otherwise_when_cached)
+    found = diagnose_served(bench.replaced(image=noting).model, bench, dtype="float32")
+    assert pair[1].data in decoded
+    assert "image" not in named(found), found["summary"]
 
 
 def test_a_server_that_ignores_the_image(bench):

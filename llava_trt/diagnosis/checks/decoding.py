@@ -68,7 +68,7 @@ def _compare(study: Study, disguised: ImageFile, plain: ImageFile, floor: NoiseF
         study.found.skip(f"{name}, as the engine refused its plain copy ({error})", essential=True)
     elif error := _error(first):
         study.found.add("image", name, f"The engine refuses {name} ({error}), and takes its plain copy.", error=1)
-    elif floor.judge(gap := _gap(first, second)) == "noise":
+    elif floor.judge(gap := _lasting_gap(study, disguised, plain, floor)) == "noise":
         # That is no comparison with the reference, so it does not vouch for the stage.
         evidence = f"The engine answers {name} as it does a plain copy."
         study.found.add("image", name, evidence, error=gap, floor=floor, decisive=False)
@@ -76,6 +76,15 @@ def _compare(study: Study, disguised: ImageFile, plain: ImageFile, floor: NoiseF
         evidence = f"The engine answers {name} otherwise than a plain copy of the same pixels"
         evidence += f": its logits move by {number(gap)}." if math.isfinite(gap) else "."
         study.found.add("image", name, evidence, error=gap, floor=floor)
+
+
+def _lasting_gap(study: Study, one: ImageFile, other: ImageFile, floor: NoiseFloor) -> float:
+    """Of two files with the same pixels, at first only one meets a warm prompt cache. That alone can move logits."""
+    gap = _gap(_ask(study, one), _ask(study, other))
+    if floor.judge(gap) == "noise":
+        return gap
+    first, second = _ask(study, one, "again"), _ask(study, other, "again")
+    return min(gap, _gap(first, second)) if all(answer.top for answer in first + second) else gap
 
 
 def _reference_tells_apart(study: Study, other: ImageFile, floor: NoiseFloor) -> bool:
