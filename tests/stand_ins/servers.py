@@ -68,16 +68,16 @@ class OpenAi:
         messages = tuple(Message(message["role"], _parts(message["content"])) for message in body["messages"])
         conversation = Conversation(messages, continue_final=body.get("continue_final_message", False))
         prepared = self.pipeline.prepare(conversation)
-        return self.run(
-            *prepared, body["max_tokens"], body.get("top_logprobs"), prompt_top, conversation.continue_final
-        )
+        tops = body.get("top_logprobs"), prompt_top
+        return self.run(*prepared, body["max_tokens"], *tops, conversation.continue_final, _penalty(body))
 
-    def run(self, prompt, embeds, max_tokens, top, prompt_top=None, mid_text=True, **wants):
+    def run(self, prompt, embeds, max_tokens, top, prompt_top=None, mid_text=True, penalty=None, **wants):
+        """With no repetition `penalty`, the model's default applies."""
         if max(top or 0, prompt_top or 0) > self.max_top_logprobs:
             raise Refusal("More logprobs were asked for than this server allows.")
         if prompt_top and Capability.PROMPT_LOGITS in self.pipeline.language.capabilities:
             wants["logit_positions"] = tuple(range(len(prompt.token_ids) - 1))
-        sampling = self.pipeline.sampling.override(temperature=0, max_new_tokens=max_tokens)
+        sampling = self.pipeline.sampling.override(temperature=0, max_new_tokens=max_tokens, repetition_penalty=penalty)
         stream = self.model.submit(LanguageRequest(prompt, embeds, sampling, raw_logits=bool(top), **wants), mid_text)
         reply, logits = stream.result(), stream.tokens.prefill.logits
         steps = _ranked(reply.token_ids, reply.raw_logits, top) if top else None
@@ -176,29 +176,45 @@ class Vllm(OpenAi):
         return self.with_fields(self.chat_reply(run), run, body)
 
     def completions(self, body):
-        if "prompt_embeds" in body:
-            run = self.run_embeds(self.read_rows(body["prompt_embeds"]), body["max_tokens"], body.get("logprobs"))
-        else:
-            tops = body.get("logprobs"), body.get("prompt_logprobs")
-            run = self.run(*self.prepare_ids(body["prompt"]), body["max_tokens"], *tops)
+        """`prompt_embeds` and `prompt` are a prompt each, even where `prompt` is empty."""
+        prompt, encoded = body.get("prompt"), body.get("prompt_embeds")
+        max_tokens, top, prompt_top = body["max_tokens"], body.get("logprobs"), body.get("prompt_logprobs")
+        if encoded is None and prompt in (None, ""):
+            raise Refusal("Either prompt or prompt_embeds must be provided and non-empty.")
+        if encoded is not None and body.get("echo"):
+            raise Refusal("Echo is unsupported with prompt embeds.")
+        if encoded is not None and prompt_top is not None:
+            raise Refusal("prompt_logprobs is not compatible with prompt embeds.")
+        runs = [] if encoded is None else [self.run_embeds(self.read_rows(encoded), max_tokens, top)]
+        if prompt is not None:
+            if not (ids := self.model.tokenizer.encode(prompt).ids if isinstance(prompt, str) else prompt):
+                raise Refusal("The decoder prompt cannot be empty")
+            runs.append(self.run(*self.prepare_ids(ids), max_tokens, top, prompt_top, penalty=_penalty(body)))
         name = "token_id:{}".format if body.get("return_tokens_as_token_ids") else self.spelling
-        return self.with_fields(self.text_reply(run, name), run, body, in_choice=True)
+        choices = [self.with_fields(self.text_reply(run, name), run, body, True)["choices"][0] for run in runs]
+        return {"choices": choices, "usage": {"prompt_tokens": sum(len(run.prompt_ids) for run in runs)}}
 
     def read_rows(self, encoded):
         if not self.embeds:
-            raise Refusal("prompt_embeds needs --enable-prompt-embeds.")
+            raise Refusal("You must set `--enable-prompt-embeds` to input `prompt_embeds`.")
         if not (content := base64.b64decode(encoded)).startswith(b"PK"):
-            raise Refusal("prompt_embeds is not a tensor.")
+            raise Refusal("`prompt_embeds` could not be deserialized as a torch tensor.")
         import torch
 
-        return torch.load(io.BytesIO(content), weights_only=True)
+        rows = torch.load(io.BytesIO(content), weights_only=True)
+        if not rows.is_floating_point() or rows.shape[1:] != (self.pipeline.language.limits.hidden_size,):
+            raise Refusal("`prompt_embeds` must be floating-point rows of the model's hidden_size.")
+        return rows
 
     def generate(self, body):
+        """Unlike chat and completions, this route takes no default penalty from generation_config.json."""
         if not self.images_with_ids:
-            raise Refusal("This route needs --enable-scale-out.", 403)
+            message = "Scale-out endpoints are disabled. Restart vllm serve with --enable-scale-out to enable them."
+            raise Refusal(message, 403)
         sampling = body["sampling_params"]
-        prepared = self.prepare_ids(body["token_ids"], [part["url"] for part in body["content_parts"]])
-        run = self.run(*prepared, sampling["max_tokens"], sampling["logprobs"], sampling["prompt_logprobs"])
+        prepared = self.prepare_ids(body["token_ids"], [part["url"] for part in body.get("content_parts", ())])
+        tops = sampling.get("logprobs"), sampling.get("prompt_logprobs")
+        run = self.run(*prepared, sampling["max_tokens"], *tops, penalty=_penalty(sampling) or 1.0)
         return self.with_fields(run.with_choice(text=run.reply.text, logprobs=self.chat_logprobs(run)), run, body)
 
 
@@ -267,6 +283,10 @@ def _ranked(tokens, logits, top):
         likeliest = np.argsort(-values, kind="stable")[:top].tolist()
         steps.append(((token, float(values[token])), [(rival, float(values[rival])) for rival in likeliest]))
     return steps
+
+
+def _penalty(settings):
+    return settings.get("repetition_penalty")
 
 
 def _file(url):

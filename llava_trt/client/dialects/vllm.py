@@ -47,7 +47,7 @@ class Vllm(Dialect):
 
     def _reads_embeddings(self) -> bool:
         """Bytes that are no tensor never reach the engine, as rows of the wrong width might."""
-        body = {"prompt": "", "prompt_embeds": base64.b64encode(b"probe").decode(), "max_tokens": 1}
+        body = {"prompt_embeds": base64.b64encode(b"probe").decode(), "max_tokens": 1}
         try:
             self.server.request("completions", self.server.named(body), probing=True)
         except RequestFailed as error:
@@ -75,7 +75,7 @@ class Vllm(Dialect):
         torch.save(torch.tensor(embeds), file := io.BytesIO())
         content = base64.b64encode(file.getvalue()).decode()
         # The ids that it shows for embeddings are filler.
-        return replace(self._continue(max_new_tokens, False, prompt="", prompt_embeds=content), prompt=None)
+        return replace(self._continue(max_new_tokens, False, prompt_embeds=content), prompt=None)
 
     def _continue(self, max_new_tokens: int, prompt_odds: bool, **fields: Any) -> Completion:
         """This route lists tokens by their text, where two with one spelling collide. So it is asked for ids."""
