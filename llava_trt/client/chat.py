@@ -22,6 +22,11 @@ class RequestFailed(Exception):
         super().__init__(message)
         self.status = status
 
+    @property
+    def refused(self) -> bool:
+        """The server is well, and will not take this request."""
+        return self.status in (400, 403, 404, 405, 413, 415, 422, 501)
+
 
 def chat_request(conversation: Conversation) -> dict[str, Any]:
     if conversation.raw:

@@ -1,10 +1,13 @@
 """HTTP to a server: its URL, its key, its model, and further tries."""
 
+import itertools
 import logging
+import math
 import os
 import random
 import threading
 import time
+from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -12,7 +15,8 @@ from urllib.parse import urlsplit
 import httpx2
 
 from llava_trt.client.chat import RequestFailed
-from llava_trt.client.network import http_client, is_this_machine
+from llava_trt.client.messages import message_in, without_echoes
+from llava_trt.client.network import http_client
 from llava_trt.client.options import ServerOptions
 from llava_trt.errors import UserError, first_line
 
@@ -22,6 +26,9 @@ LONGEST_WAIT = 600
 FIRST_WAIT = 0.5
 _WORTH_RETRYING = (408, 409, 425, 429, 500, 502, 503, 504, 529)
 _NOT_READY = (429, 502, 503, 504)
+_OPENAI = "https://api.openai.com"
+_ABOUT_KEYS = "Give its key with --api-key or $LLAVA_TRT_API_KEY."
+_ABOUT_OPENAIS_KEY = " $OPENAI_API_KEY is sent only to OpenAI and to $OPENAI_BASE_URL."
 
 
 class Connection:
@@ -38,6 +45,11 @@ class Connection:
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=options.concurrency),
         )
         self._closed = threading.Event()
+        self._waiting = threading.Lock()
+        self._answered: tuple[str, dict[str, Any]] | None = None
+        """The first request that got a reply. While it fails too, the server is down."""
+        self._answered_at = -math.inf
+        self._lost = False
         self.card: dict[str, Any] = {}
         try:
             self.card = self._find_model()
@@ -89,56 +101,113 @@ class Connection:
     def _request(self, route: str, body: dict[str, Any] | None, essential: bool = True, probing: bool = False) -> Any:
         url = self.url.removesuffix("/v1") + route if route.startswith("/") else f"{self.url}/{route}"
         for attempt in range(self.options.retries + 1):
-            wait = min(FIRST_WAIT * 2**attempt, 30) * random.uniform(0.75, 1)
             try:
-                reply = self._client.request("POST" if body else "GET", url, json=body)
-            except httpx2.HTTPError as error:
-                timed_out = isinstance(error, httpx2.TimeoutException)
-                failure = RequestFailed(f"no reply in {self.options.timeout:g} s" if timed_out else first_line(error))
-            else:
-                if reply.is_success:
-                    return _json(reply)
-                failure = self._failure(reply, body, essential)
-                wait = max(wait, _retry_after(reply))
-                if not self._may_pass(reply.status_code, attempt, probing) or wait > LONGEST_WAIT:
-                    break
-            if attempt == self.options.retries or self._closed.wait(wait):
+                return self._try(url, body)
+            except _Failure as error:
+                failure, failed_at = error, time.monotonic()
+            if essential:
+                self._check_set_up(failure, url, body)
+            wait = max(_backoff(attempt), failure.retry_after)
+            hopeless = self._lost or wait > LONGEST_WAIT or not self._may_pass(failure.status, attempt, probing)
+            if hopeless or attempt == self.options.retries or self._closed.wait(wait):
                 break
-        raise failure
+            if attempt + 1 == self.options.retries and not failure.timed_out:
+                self._wait_for_restart(failure, failed_at, url, body)
+        raise RequestFailed(str(failure), failure.status)
 
-    def _may_pass(self, status: int, attempt: int, probing: bool) -> bool:
+    def _try(self, url: str, body: dict[str, Any] | None) -> Any:
+        try:
+            reply = self._client.request("POST" if body else "GET", url, json=body)
+        except httpx2.TimeoutException:
+            raise _Failure(f"no reply in {self.options.timeout:g} s", timed_out=True) from None
+        except httpx2.HTTPError as error:
+            raise _Failure(without_echoes(first_line(error), body, self._key)) from None
+        try:
+            content = reply.json()
+        except (ValueError, RecursionError):
+            if reply.is_success:
+                raise _Failure("the reply is cut short, or is not JSON", reply.status_code) from None
+            content = reply.text
+        if (problem := _error_in(content) if reply.is_success else content) or not reply.is_success:
+            message = f"HTTP {reply.status_code}: {without_echoes(message_in(problem), body, self._key)}"
+            raise _Failure(message.rstrip(": "), reply.status_code, _retry_after(reply))
+        if body:
+            self._answered, self._answered_at, self._lost = self._answered or (url, body), time.monotonic(), False
+        return content
+
+    def _may_pass(self, status: int | None, attempt: int, probing: bool) -> bool:
         if status != 500:
-            return status in _WORTH_RETRYING
+            return status in (None, *_WORTH_RETRYING) or (status == 200 and not probing)
         # llama-server gives this status to a request's own mistakes too.
         return not (probing or (attempt and self.card.get("owned_by") == "llamacpp"))
 
-    def _failure(self, reply: httpx2.Response, body: dict[str, Any] | None, essential: bool) -> RequestFailed:
+    def _wait_for_restart(
+        self, failure: RequestFailed, failed_at: float, url: str, body: dict[str, Any] | None
+    ) -> None:
+        """Before a last try. One thread watches the server, for as long as a reply may take, and the others wait."""
+        if not (self._answered or failure.status in _NOT_READY or (self.card and failure.status is None)):
+            return  # It may never have been there.
+        with self._waiting:
+            deadline = time.monotonic() + self.options.timeout
+            for attempt in itertools.count():
+                if self._lost or self._answered_at > failed_at or self._is_up(*self._answered or (url, body)):
+                    return
+                if attempt == 0:
+                    logger.info("Waiting up to %g s for %s to come back (%s).", self.options.timeout, self.url, failure)
+                self._lost = self._closed.wait(min(_backoff(attempt), 5)) or time.monotonic() > deadline
+
+    def _is_up(self, url: str, body: dict[str, Any] | None) -> bool:
+        try:
+            self._try(url, body)
+        except _Failure as failure:
+            return not self._may_pass(failure.status, 0, False)
+        return True
+
+    def _check_set_up(self, failure: RequestFailed, url: str, body: dict[str, Any] | None) -> None:
         """Raises what no other request could get past."""
-        text = reply.text.replace(self._key, "***") if self._key else reply.text
-        message = f"HTTP {reply.status_code}: {' '.join(text.split())[:300]}".rstrip(": ")
-        if not essential:
-            return RequestFailed(message, reply.status_code)
+        status = failure.status or 0
         # A good key may still be denied log-probabilities, or the list of models.
-        dispensable = "logprobs" in body and "logprobs" in message.lower() if body else self.options.served_model
-        if reply.status_code in (401, 403) and not (dispensable and (reply.status_code == 403 or not body)):
-            raise UserError(f"{self.url} refused the request ({message}). Give its key with --api-key.")
-        if body and (reply.status_code in (404, 405) or reply.is_redirect):
-            raise UserError(f"{reply.url} gave {message}. Check the URL and --served-model.")
-        return RequestFailed(message, reply.status_code)
+        dispensable = "logprobs" in body and "logprobs" in str(failure).lower() if body else self.options.served_model
+        if status in (401, 403) and not (dispensable and (status == 403 or not body)):
+            withheld = _ABOUT_OPENAIS_KEY * bool(os.environ.get("OPENAI_API_KEY") and not self._key)
+            raise UserError(f"{self.url} refused the request ({failure}). {_ABOUT_KEYS}{withheld}")
+        if body and (status in (404, 405) or 300 <= status < 400):
+            raise UserError(f"{url} gave {failure}. Check the URL and --served-model.")
+
+
+class _Failure(RequestFailed):
+    def __init__(self, message: str, status: int | None = None, retry_after: float = 0, timed_out: bool = False):
+        super().__init__(message, status)
+        self.retry_after, self.timed_out = retry_after, timed_out
+
+
+def _backoff(attempt: int) -> float:
+    return min(FIRST_WAIT * 2 ** min(attempt, 16), 30) * random.uniform(0.75, 1)
+
+
+def _error_in(reply: Any) -> Any:
+    """A server that has begun its reply can no longer change the status."""
+    with suppress(LookupError, TypeError, AttributeError):
+        return reply.get("error") or reply["choices"][0].get("error")
+    return None
 
 
 def _key_for(url: str, options: ServerOptions) -> str:
-    chosen = options.api_key or os.environ.get("LLAVA_TRT_API_KEY")
-    key = (chosen or os.environ.get("OPENAI_API_KEY") or "").strip()
+    key = options.api_key or os.environ.get("LLAVA_TRT_API_KEY")
+    if not key and _origin(url) in map(_origin, (_OPENAI, os.environ.get("OPENAI_BASE_URL", ""))):
+        key = os.environ.get("OPENAI_API_KEY")
+    key = (key or "").strip()
     if not (key.isascii() and key.isprintable()):
         raise UserError("The API key has a character that a header cannot hold. Copy it again.")
-    if key and not chosen and url.startswith("http://") and not is_this_machine(url):
-        logger.warning(
-            "$OPENAI_API_KEY is being sent to %s unencrypted. If it is not that server's key, unset it or give "
-            "--api-key. If it is, prefer https://.",
-            urlsplit(url).hostname,
-        )
     return key
+
+
+def _origin(url: str) -> tuple[str, str, int | None] | None:
+    """Another port may be someone else's server, and plain HTTP would show the key on the way."""
+    with suppress(httpx2.InvalidURL):
+        parsed = httpx2.URL(url.strip())
+        return parsed.scheme, parsed.host, parsed.port
+    return None
 
 
 def _base_url(url: str) -> str:
@@ -153,13 +222,6 @@ def _base_url(url: str) -> str:
         raise UserError("The server's URL holds a login or a query, which a run would record. Use --api-key.")
     path = (parts.path.rstrip("/") or "/v1").removesuffix("/chat/completions")
     return f"{parts.scheme}://{parts.netloc}{path}"
-
-
-def _json(reply: httpx2.Response) -> Any:
-    try:
-        return reply.json()
-    except (ValueError, RecursionError):
-        raise RequestFailed("the reply is not JSON", reply.status_code) from None
 
 
 def _retry_after(reply: httpx2.Response) -> float:

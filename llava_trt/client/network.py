@@ -12,10 +12,10 @@ def http_client(url: str, **settings: Any) -> "httpx2.Client":
     import httpx2
 
     # A proxy from the environment cannot reach this machine's own ports.
-    return httpx2.Client(trust_env=not is_this_machine(url), **settings)
+    return httpx2.Client(trust_env=not _is_this_machine(url), **settings)
 
 
-def is_this_machine(url: str) -> bool:
+def _is_this_machine(url: str) -> bool:
     host = urlsplit(url).hostname or ""
     try:
         address = ip_address(host)

@@ -14,7 +14,6 @@ GREETING = Conversation((Message("user", ("Hello",)),))
 """A request that costs a server next to nothing, for finding out what it accepts."""
 
 _STARTED_REPLY = Conversation((*GREETING.messages, Message("assistant", ("Well",))), continue_final=True)
-_REFUSALS = (400, 403, 422, 501)
 
 
 class Server(Connection):
@@ -51,7 +50,7 @@ class Server(Connection):
             try:
                 return self._send(sent, max_new_tokens, top, fields)
             except RequestFailed as error:
-                if error.status not in _REFUSALS:
+                if not error.refused:
                     raise
                 # An error about something else may quote the request, so only a probe's answer is believed.
                 if "logprobs" in str(error).lower():
@@ -78,7 +77,7 @@ class Server(Connection):
         try:
             return self._request("chat/completions", {length_field: max_new_tokens, **body})
         except RequestFailed as error:
-            if length_field != "max_tokens" or error.status not in _REFUSALS or "max_completion_" not in str(error):
+            if length_field != "max_tokens" or not error.refused or "max_completion_" not in str(error):
                 raise
         completion = self._request("chat/completions", {"max_completion_tokens": max_new_tokens, **body})
         self._length_field = "max_completion_tokens"
@@ -89,7 +88,7 @@ class Server(Connection):
         try:
             self._send(conversation, 1, top, {})
         except RequestFailed as error:
-            if error.status not in _REFUSALS:
+            if not error.refused:
                 raise
             return True
         return False

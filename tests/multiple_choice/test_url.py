@@ -74,7 +74,7 @@ def test_a_failed_request_is_its_own_outcome_and_is_retried_on_resuming(run, ser
     server.reply = lambda body: failure if "picture 2" in str(body) else server.completion("A")
     outcome = run("--retries", 1)
     assert (outcome.status, outcome.json["failed"], outcome.json["unparsed"]) == (0, 4, 0)
-    assert len(server.posts) == (16 if failure[0] == 500 else 12)
+    assert sum("picture 2" in str(body) for body in server.posts) == (8 if isinstance(failure[1], bytes) else 4)
     server.posts.clear()
     server.reply = lambda body: server.completion("A")
     assert (run().json["failed"], len(server.posts), len(read_lines(tmp_path / "run"))) == (0, 4, 12)
@@ -164,7 +164,7 @@ def test_a_reply_that_the_server_gave_up_on_is_a_failure(run, server, reason):
 def test_a_list_of_models_that_is_denied_or_not_ready(run, server):
     server.absent_status = 503
     server.pages.clear()
-    assert ("Cannot reach" in run().err, server.posts) == (True, [])
+    assert ("Cannot reach" in run("--timeout", 0.2).err, server.posts) == (True, [])
     server.absent_status = 403
     assert "--api-key" in run().err
     assert run("--served-model", "mine").json["failed"] == 0
