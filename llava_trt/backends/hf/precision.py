@@ -18,6 +18,7 @@ from llava_trt.options import Quantization
 
 Rounding = Quantization | PlannedWeights | None
 _WEIGHTS_AT_ONCE = 2**18  # Few enough to stay in the cores' caches.
+_MANY_ROWS = 64  # Enough to repay widening a layer's weights.
 
 
 def _quantized_linears(
@@ -127,7 +128,19 @@ def computing_in(model: Any, dtype: str, vision_dtype: str) -> Iterator[None]:
             now = [weight for weight in weights if id(weight) not in later]
             undo.enter_context(_cast(now, name, keep=not (short_of_memory and name == "float64")))
             undo.enter_context(casting_as_they_run(layers, getattr(torch, name)))
+        for module in torch.nn.ModuleList([*anatomy.tower_blocks, *anatomy.layers]).modules():
+            if type(module) is torch.nn.Linear and "forward" not in vars(module):
+                module.forward = partial(_product, module)
+                undo.callback(delattr, module, "forward")
         yield
+
+
+def _product(layer: Any, values: torch.Tensor) -> torch.Tensor:
+    """A 16-bit product adds in float32 and rounds once. Most CPUs do that four times as fast when it is spelt out."""
+    if values.is_cpu and values.element_size() == 2 and values.shape[:-1].numel() >= _MANY_ROWS:
+        bias = None if layer.bias is None else layer.bias.float()
+        return torch.nn.functional.linear(values.float(), layer.weight.float(), bias).to(values.dtype)
+    return torch.nn.functional.linear(values, layer.weight, layer.bias)
 
 
 @contextmanager
