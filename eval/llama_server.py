@@ -1,22 +1,20 @@
 """llama.cpp's server as a side in a speed comparison."""
 
 import base64
-import socket
-import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import httpx2
 import numpy as np
 from contestants import Timing
+from real_servers import started
 
 from llava_trt.client.chat import chat_request
 from llava_trt.prompt.conversation import Conversation
 
 SLOTS, SLOT_TOKENS = 8, 1024
-_SECONDS_TO_START = 300
 
 
 @contextmanager
@@ -27,28 +25,10 @@ def llama_server(
     if url_or_gguf.startswith(("http://", "https://")):
         yield url_or_gguf.rstrip("/").removesuffix("/v1")
         return
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    settings = {"-m": url_or_gguf, "--mmproj": mmproj, "-t": threads, "--port": port}
-    settings |= {"-np": SLOTS, "-c": SLOTS * SLOT_TOKENS}
-    words = [str(word) for flag, value in settings.items() if value for word in (flag, value)]
-    command, url = [program, *words, *flags, "--host", "127.0.0.1", "--offline", "--no-ui"], f"http://127.0.0.1:{port}"
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            deadline = time.monotonic() + _SECONDS_TO_START
-            while not _is_healthy(url):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    raise SystemExit(f"llama-server did not start. Run it by hand to see why: {' '.join(command)}")
-                time.sleep(0.1)
-            yield url
-        finally:
-            server.terminate()
-
-
-def _is_healthy(url: str) -> bool:
-    with suppress(httpx2.TransportError):
-        return httpx2.get(f"{url}/health", trust_env=False).status_code == 200
-    return False
+    settings = {"-m": url_or_gguf, "--mmproj": mmproj, "-t": threads, "-np": SLOTS, "-c": SLOTS * SLOT_TOKENS}
+    words = [word for flag, value in settings.items() if value for word in (flag, value)]
+    with started([program, *words, *flags, "--offline", "--no-ui"]) as url:
+        yield url
 
 
 class LlamaServer:
@@ -60,7 +40,7 @@ class LlamaServer:
         self._client = httpx2.Client(base_url=url, timeout=600, trust_env=False)
 
     def answer(self, questions: Sequence[str], image: bytes | None, new_tokens: int) -> list[Timing]:
-        started = time.perf_counter()
+        start = time.perf_counter()
         url = image and f"data:image/jpeg;base64,{base64.b64encode(image).decode()}"
 
         def ask(question: str) -> Timing:
@@ -72,7 +52,7 @@ class LlamaServer:
             usage = self._client.post("/v1/chat/completions", json=body).raise_for_status().json()["usage"]
             if usage["completion_tokens"] != new_tokens:
                 raise SystemExit(f"llama-server gave {usage['completion_tokens']} tokens, not {new_tokens}.")
-            return Timing(usage["prompt_tokens"], [time.perf_counter() - started])
+            return Timing(usage["prompt_tokens"], [time.perf_counter() - start])
 
         with ThreadPoolExecutor(len(questions)) as clients:
             return list(clients.map(ask, questions))

@@ -11,7 +11,7 @@ from llava_trt.client.options import ServerOptions
 from llava_trt.client.server import Server
 from llava_trt.prompt.conversation import Conversation, Message
 from tests.client.test_dialects import check_damaged_replies
-from tests.stand_ins.llama_server import BROKEN, FIRST, STARTED, TEXT, TWO_IMAGES, recorded, replaying
+from tests.stand_ins.recordings import BROKEN, FIRST, STARTED, TEXT, TWO_IMAGES, recorded, replaying
 
 ROWS = 64
 # In SmolVLM's vocabulary.
@@ -28,7 +28,7 @@ def changes(reference, shown):
 def check_one_tile_build(url, transformers_ids):
     with Server(url, ServerOptions(retries=0)) as server:
         dialect = dialect_of(server)
-        assert (dialect.name, dialect.weights, dialect.dtype) == ("llama-server", None, None)
+        assert (dialect.name, dialect.weights, dialect.dtype) == ("llama-server", None, "float16")
         assert (dialect.shows, dialect.takes) == ({"input_ids", "output_ids"}, {"input_ids"})
 
         chat = dialect.chat(STARTED, 2)
@@ -61,15 +61,15 @@ def check_one_tile_build(url, transformers_ids):
 
 
 def test_the_recorded_server_s_prompt_differs_by_three_tokens():
-    with replaying(log := []) as url:
-        check_one_tile_build(url, recorded()["transformers_ids"])
+    with replaying("llama-server", log := []) as url:
+        check_one_tile_build(url, recorded("llama-server")["facts"]["transformers_ids"])
     # The probe, the ids with an image, the second image alone, and the ids of the text.
     assert log.count("/completion") == 4
 
 
 @pytest.mark.parametrize("field", ["prompt", "count"])
 def test_a_prompt_that_does_not_add_up_is_not_shown(field):
-    with replaying() as url, Server(url) as server:
+    with replaying("llama-server") as url, Server(url) as server:
         dialect, complete = dialect_of(server), server.complete
         assert dialect.chat(STARTED, 2).prompt
 
@@ -84,13 +84,13 @@ def test_a_prompt_that_does_not_add_up_is_not_shown(field):
 
 
 def test_a_malformed_reply_gives_no_traceback():
-    ids = recorded()["transformers_ids"]
+    ids = recorded("llama-server")["facts"]["transformers_ids"]
 
     def use():
         dialect = dialect_of(server)
         dialect.chat(STARTED, 2)
         return dialect.from_ids(ids, [FIRST], 2)
 
-    with replaying() as url, Server(url) as server:
+    with replaying("llama-server") as url, Server(url) as server:
         server.nearest(STARTED)
         assert check_damaged_replies(server, use) > 500

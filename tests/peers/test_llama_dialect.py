@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 
@@ -10,7 +8,7 @@ from llava_trt.client.server import Server
 from llava_trt.numerics.metrics import log_softmax
 from tests.client.test_llama_server import ROWS, changes, check_one_tile_build
 from tests.peers.conftest import EXACT, MODEL, ONE_TILE, STOCK, llama_server
-from tests.stand_ins.llama_server import FIRST, STARTED, TEXT, TWO_IMAGES, recorded, recording, save
+from tests.stand_ins.recordings import FIRST, STARTED, TEXT, TWO_IMAGES, recording
 
 pytestmark = pytest.mark.peers
 
@@ -29,12 +27,9 @@ def ids_of(reference, conversation):
 
 
 def test_the_recording_is_what_the_real_server_answers(reference):
-    exchanges, ids = [], ids_of(reference, STARTED)
-    with llama_server(ONE_TILE) as real, recording(real, exchanges) as url:
+    ids = ids_of(reference, STARTED)
+    with llama_server(ONE_TILE) as real, recording("llama-server", real, transformers_ids=ids) as url:
         check_one_tile_build(url, ids)
-    if os.environ.get("LLAVA_TRT_RECORD"):
-        save(exchanges, ids)
-    assert (recorded()["transformers_ids"], len(recorded()["exchanges"])) == (ids, len(exchanges))
 
 
 def test_the_exact_build_and_template_run_transformers_tokens(reference):

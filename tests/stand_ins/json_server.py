@@ -7,6 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Refusal(Exception):
+    """With a message, or with the whole reply."""
+
     def __init__(self, message, status=400):
         super().__init__(message)
         self.status = status
@@ -22,8 +24,9 @@ def json_server(handle):
             try:
                 status, reply = 200, handle(self.path, json.loads(content) if content else None)
             except Refusal as refusal:
-                status, reply = refusal.status, {"error": {"message": str(refusal)}}
-            data = json.dumps(reply).encode()
+                status, (said,) = refusal.status, refusal.args
+                reply = {"error": {"message": said}} if isinstance(said, str) else said
+            data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
             self.send_response(status)
             self.send_header("Content-Length", str(len(data)))
             self.end_headers()

@@ -14,7 +14,8 @@ from llava_trt.client.replies import read_chat, read_positions, reading, text_of
 from llava_trt.prompt.conversation import Conversation
 from llava_trt.vision.pixels import ImageFile
 
-_UNQUANTISED = ("all F32", "F16", "BF16")
+# Its KV cache is in float16 by default, whatever the weights are.
+_UNQUANTISED = {"all F32": "float16", "F16": "float16", "BF16": "bfloat16"}
 
 
 class LlamaServer(Dialect):
@@ -36,6 +37,7 @@ class LlamaServer(Dialect):
         kind = label(meta.get("ftype")) if isinstance(meta, dict) else None
         kind = kind and kind.removeprefix("(guessed) ")
         self.weights = None if kind in _UNQUANTISED or not kind or "unknown" in kind else kind
+        self.dtype = _UNQUANTISED.get(kind or "")
         fix = (
             "Use a GGUF file with more bits, such as F16."
             if self.weights

@@ -7,18 +7,26 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from llava_trt.client.chat import RequestFailed, data_url
+from llava_trt.client.chat import RequestFailed, chat_request, data_url
 from llava_trt.client.completion import Completion, Position, Token
-from llava_trt.client.dialects.base import Dialect, Unsupported, attempt
+from llava_trt.client.dialects.base import Dialect, Unsupported
 from llava_trt.client.dialects.image_runs import joined, placeholder_in, text_around_images
 from llava_trt.client.dialects.vllm_fields import asking, with_fields
 from llava_trt.client.replies import read_chat, read_choice, read_positions, read_text_completion, reading, text_of
+from llava_trt.client.server import GREETING
 from llava_trt.dtypes import Array
 from llava_trt.prompt.conversation import Conversation, Message
 from llava_trt.vision.pixels import ImageFile
 
-_NO_IMAGES = "this vLLM takes token ids only for a prompt without images (upgrade it, and use --enable-scale-out)"
+_NO_IMAGES = "this vLLM takes token ids only for a prompt without images"
 _AS_ID = "token_id:"
+
+
+def encoded_rows(embeds: Array) -> str:
+    import torch
+
+    torch.save(torch.tensor(embeds), file := io.BytesIO())
+    return base64.b64encode(file.getvalue()).decode()
 
 
 class Vllm(Dialect):
@@ -39,6 +47,7 @@ class Vllm(Dialect):
             "sampling": "Check --generation-config, which decides where its sampling defaults come from.",
         }
         self._spelling = cache(self._detokenize)
+        self._defaults: dict[str, Any] | None = None
         self._markups: dict[str, list[int]] = {}
         self._placeholder: int | None = None
         self._probe_tokens(prompt_odds=True)
@@ -65,17 +74,14 @@ class Vllm(Dialect):
     ) -> Completion:
         if not images:
             return self._continue(max_new_tokens, prompt_odds, prompt=token_ids)
+        self._penalties()  # Its refusal says how to turn the route on.
         placeholder = self._placeholder_for(images[0])
         texts = text_around_images(token_ids, [self._markup(image, placeholder) for image in images])
         return self._generate(joined(texts, placeholder), images, max_new_tokens, prompt_odds)
 
     def _from_embeds(self, embeds: Array, token_ids: Sequence[int], max_new_tokens: int) -> Completion:
-        import torch
-
-        torch.save(torch.tensor(embeds), file := io.BytesIO())
-        content = base64.b64encode(file.getvalue()).decode()
-        # The ids that it shows for embeddings are filler.
-        return replace(self._continue(max_new_tokens, False, prompt_embeds=content), prompt=None)
+        # A `prompt` beside them, even an empty one, would be a second request. The ids that it shows are filler.
+        return replace(self._continue(max_new_tokens, False, prompt_embeds=encoded_rows(embeds)), prompt=None)
 
     def _continue(self, max_new_tokens: int, prompt_odds: bool, **fields: Any) -> Completion:
         """This route lists tokens by their text, where two with one spelling collide. So it is asked for ids."""
@@ -105,11 +111,25 @@ class Vllm(Dialect):
 
     def _markup(self, image: ImageFile, placeholder: int) -> list[int]:
         if image.digest not in self._markups:
-            alone = attempt(lambda: self._generate([placeholder], [image], 1, False).prompt)
+            alone = self._generate([placeholder], [image], 1, False).prompt
             if alone is None or len(alone.token_ids) == 1:
                 raise Unsupported(_NO_IMAGES)
             self._markups[image.digest] = [token for token in alone.token_ids if token != placeholder]
         return self._markups[image.digest]
+
+    def _penalties(self) -> dict[str, Any]:
+        """Those that a chat gets by default. The route for token ids would leave them out."""
+        if self._defaults is None:
+            body = self.server.named({**chat_request(GREETING), "temperature": 0, "max_tokens": 1})
+            try:
+                reply = self.server.request("chat/completions/render", body)
+            except RequestFailed as error:
+                if error.refused:
+                    raise Unsupported(f"{_NO_IMAGES} ({error})") from None
+                raise
+            with reading(reply, "a rendered request"):
+                self._defaults = {name: value for name, value in reply["sampling_params"].items() if "penalty" in name}
+        return self._defaults
 
     def _generate(
         self, token_ids: list[int], images: Sequence[ImageFile], max_new_tokens: int, prompt_odds: bool
@@ -119,7 +139,7 @@ class Vllm(Dialect):
         body = {
             "token_ids": token_ids,
             "content_parts": [{"type": "image_url", "url": data_url(image)} for image in images],
-            "sampling_params": {"temperature": 0, "max_tokens": max_new_tokens, **odds},
+            "sampling_params": {**self._penalties(), "temperature": 0, "max_tokens": max_new_tokens, **odds},
             "return_token_ids": True,
             "output_mode": "text",
         }

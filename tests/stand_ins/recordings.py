@@ -1,12 +1,11 @@
-"""A stand-in for llama-server, which replays what the real one answered.
+"""Stand-ins that replay what real servers answered for SmolVLM-256M, refusals included. To record them again:
 
-The recording is of SmolVLM-256M in F16 on the one-tile build. To make it again:
-
-    LLAVA_TRT_RECORD=1 pytest -m peers tests/peers/test_llama_dialect.py -k recording
+LLAVA_TRT_RECORD=1 pytest -m peers tests/peers -k recording
 """
 
 import base64
 import json
+import os
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,8 +16,6 @@ from llava_trt.vision.pixels import ImageFile
 from tests.stand_ins.json_server import Refusal, json_server
 from tests.support.tiny import picture
 
-RECORDING = Path(__file__).with_suffix(".json")
-FORMAT_VERSION = 1
 FIRST, SECOND = ImageFile(picture(1)), ImageFile(picture(2))
 BROKEN = ImageFile(FIRST.data[:60])
 CHOICE = "Question: What is this?\nChoices:\nA. Colours\nB. A horse\nAnswer with a letter."
@@ -29,56 +26,71 @@ TEXT = Conversation((Message("user", ("Repeat: 猫猫猫猫",)), Message("assist
 _KEPT_RIVALS = 3
 _UNREAD = {"generation_settings", "timings", "default_generation_settings", "chat_template", "chat_template_caps"}
 _UNREAD |= {"models", "aliases", "model_path", "model_alias", "model", "system_fingerprint"}
+_UNREAD |= {"root", "permission", "created"}
 
 
-def recorded():
-    return json.loads(RECORDING.read_text(encoding="utf-8"))
+def _file(name):
+    return Path(__file__).with_name("recorded") / f"{name}.json"
+
+
+def recorded(name):
+    return json.loads(_file(name).read_text(encoding="utf-8"))
 
 
 @contextmanager
-def replaying(log=None):
-    replies = {exchange["request"]: exchange for exchange in recorded()["exchanges"]}
+def replaying(name, log=None):
+    """A request that the real server was never sent fails the test, as its refusal here would prove nothing."""
+    replies, unknown = {exchange["request"]: exchange for exchange in recorded(name)["exchanges"]}, []
 
     def handle(path, body):
         if log is not None:
             log.append(path)
         if (key := _key(path, body)) not in replies:
-            raise Refusal(f"Not in the recording: {key}")
+            unknown.append(key)
+            raise Refusal("Not in the recording.")
         return _answer(replies[key])
 
     with json_server(handle) as url:
         yield url
+    assert unknown == []
 
 
 @contextmanager
-def recording(real_url, exchanges):
-    """Yield a URL that leads to the real server, and add what passes to the list `exchanges`."""
+def recording(name, real_url, **facts):
+    """Yield a URL that leads to the real server. The stored recording must have the same requests and statuses."""
+    exchanges = {}
 
     def handle(path, body):
-        reply = httpx2.request("POST" if body else "GET", real_url + path, json=body, timeout=300, trust_env=False)
+        sent = body and {field: served.get(str(value), value) for field, value in body.items()}
+        reply = httpx2.request("POST" if body else "GET", real_url + path, json=sent, timeout=300, trust_env=False)
         exchange = {"request": _key(path, body), "status": reply.status_code, "reply": _trimmed(reply.json())}
-        if all(exchange["request"] != earlier["request"] for earlier in exchanges):
-            exchanges.append(exchange)
-        return _answer(exchange)
+        return _answer(exchanges.setdefault(exchange["request"], exchange))
 
+    # A server may know its model by a path, which is not recorded.
+    cards = httpx2.get(f"{real_url}/v1/models", trust_env=False).json()["data"]
+    served = {Path(card["id"]).name: card["id"] for card in cards}
     with json_server(handle) as url:
         yield url
-
-
-def save(exchanges, transformers_ids):
-    lines = ",\n".join(json.dumps(exchange, separators=(",", ":")) for exchange in exchanges)
-    head = f'"format_version":{FORMAT_VERSION},\n"transformers_ids":{json.dumps(transformers_ids)}'
-    RECORDING.write_text(f'{{{head},\n"exchanges":[\n{lines}\n]}}\n', encoding="utf-8")
+    if os.environ.get("LLAVA_TRT_RECORD"):
+        lines = ",\n".join(json.dumps(exchange, separators=(",", ":")) for exchange in exchanges.values())
+        _file(name).write_text(f'{{"facts":{json.dumps(facts)},\n"exchanges":[\n{lines}\n]}}\n', encoding="utf-8")
+    stored = recorded(name)
+    assert stored["facts"] == facts
+    assert {one["request"]: one["status"] for one in stored["exchanges"]} == {
+        request: one["status"] for request, one in exchanges.items()
+    }
 
 
 def _answer(exchange):
     if exchange["status"] != 200:
-        raise Refusal(exchange["reply"]["error"]["message"], exchange["status"])
+        raise Refusal(exchange["reply"], exchange["status"])
     return exchange["reply"]
 
 
 def _key(path, body):
-    """A picture's bytes depend on the PNG encoder, so it goes by name."""
+    """The bytes of a picture or a tensor depend on the library that wrote them, so each goes by name."""
+    if body and len(body.get("prompt_embeds", "")) > 100:
+        body = body | {"prompt_embeds": "ROWS"}
     text = json.dumps(body, sort_keys=True)
     for name, image in {"FIRST": FIRST, "SECOND": SECOND, "BROKEN": BROKEN}.items():
         text = text.replace(base64.b64encode(image.data).decode(), name)
