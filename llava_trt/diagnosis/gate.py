@@ -7,6 +7,9 @@ from typing import Any, Literal
 from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Measurements
 from llava_trt.diagnosis.wording import count
 
+MOST_LEFT_OUT = 0.1
+"""The share of the data that may be requests which no engine could be asked, such as those with a video."""
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -54,20 +57,27 @@ def gate(found: Measurements) -> Gate | None:
 def _flips(found: Measurements, allowed: float) -> Limit:
     """Answers that could not be compared may go either way, so the result must hold for both."""
     if not found.answered:
-        return Limit("flips", allowed, None, None, "--allow-flips needs answers, and the engine shows none")
-    flips, unknown = len(found.flips), found.uncompared
+        return Limit("flips", allowed, None, None, "--allow-flips needs answers, and the engine gave none")
+    flips, unknown = len(found.flips), found.uncompared + found.left_out
     least, most = (100 * changed / (found.rows + unknown) for changed in (flips, flips + unknown))
     percent = 100 * flips / found.rows
-    account = f"{_beside(percent, allowed)}% of answers differ ({allowed:g}% allowed)"
+    account = f"{_beside(percent, allowed)}% of {count(found.rows, 'answer')} differ ({allowed:g}% allowed)"
     account += f", and {count(unknown, 'more', 'more')} could not be compared" * bool(unknown)
     return Limit("flips", allowed, percent, False if least > allowed else None if most > allowed else True, account)
 
 
 def _kl(found: Measurements, allowed: float) -> Limit:
+    """A KL has no upper bound, so one prompt that a side fails on could break any budget."""
     if (kl := found.divergence) is None:
         return Limit("kl", allowed, None, None, "--allow-kl needs every token's odds, which the engine does not show")
-    account = f"the mean KL is {_beside(kl.mean, allowed)} ({allowed:g} allowed)"
-    return Limit("kl", allowed, kl.mean, kl.mean <= allowed, account)
+    total = (found.rows + found.uncompared if found.answered else found.uncompared or found.rows) + found.left_out
+    account = f"the mean KL is {_beside(kl.mean, allowed)} ({allowed:g} allowed), over {count(kl.tokens, 'token')} "
+    account += f"from {kl.rows:,} of {count(total, 'prompt')}, {kl.with_images or 'none'} of them with a picture"
+    if lacking := max(kl.missing, found.uncompared * found.answered):
+        account += f", but a side gave no odds for {count(lacking, 'prompt')}"
+    elif lacking := found.left_out * (found.left_out > MOST_LEFT_OUT * total):
+        account += f", but {count(lacking, 'request')} had to be left out"
+    return Limit("kl", allowed, kl.mean, (None if lacking else True) if kl.mean <= allowed else False, account)
 
 
 def _beside(value: float, allowed: float) -> str:

@@ -8,8 +8,8 @@ from llava_trt.diagnosis.stages import Span, Stage
 from llava_trt.multiple_choice.questions import Index
 from llava_trt.numerics.floor import Judgement, NoiseFloor
 
-# Version 2 only adds fields, each with a default under which version 1 keeps its meaning.
-FORMAT_VERSION = 2
+# Each version only adds fields, with defaults under which the earlier ones keep their meaning.
+FORMAT_VERSION = 3
 
 SideName = Literal["reference", "engine"]
 # The names of the checks that other code looks for.
@@ -105,8 +105,13 @@ class Divergence(Saved):
     """The KL from the reference's odds to the engine's, from end to end."""
 
     mean: float
+    """Of the prompts with pictures or of those without, whichever is higher."""
     rows: int
     tokens: int
+    with_images: int = 0
+    """Of `rows`."""
+    missing: int = 0
+    """Rows that were chosen, and for which a side gave no logits."""
 
 
 class Flip(Saved):
@@ -158,6 +163,8 @@ class Bug(Saved):
     also: list[str]
     """Other values of this kind that do."""
     flips: list[Index]
+    restored: list[Index] | None = None
+    """Of the flips that the bugs reproduce, those that come back when this one alone is mended."""
     tokens: list[list[tuple[list[str], list[str], bool]]]
     """For each place, runs of transformers' tokens and the engine's, and whether they differ."""
     crops: list[str]
@@ -187,7 +194,9 @@ class Measurements(Saved):
     answered: bool = True
     """False for a subject that shows no replies, so that no answer could be compared."""
     uncompared: int = 0
-    """Rows beside `rows`, which the reference failed on or the engine shows no answer to."""
+    """Rows beside `rows`, which one side failed on or shows no answer to."""
+    left_out: int = 0
+    """Requests in the data that neither side could be asked."""
     allow_flips: float | None = None
     allow_kl: float | None = None
     divergence: Divergence | None = None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from llava_trt.diagnosis.asking.arguments import Arguments
 from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.asking.task import Task
+from llava_trt.diagnosis.checks.dtype import ROUGHEST, dtypes_shown
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.recording.profile import Precision
 from llava_trt.diagnosis.recording.sides import Holder
@@ -19,7 +20,7 @@ from llava_trt.engine.cache import scratch_folder
 from llava_trt.engine.manifest import Source
 from llava_trt.engine.model import Model
 from llava_trt.errors import UserError, validated
-from llava_trt.options import LoadOptions
+from llava_trt.options import LoadOptions, flag_for
 from llava_trt.storage import expanded
 
 
@@ -27,6 +28,8 @@ class Opened(NamedTuple):
     subject: Runner
     cases: list[Case]
     precision: Precision
+    assumed: str | None
+    """The flag that would give a dtype which is neither stated nor shown."""
     found: Measurements
 
 
@@ -63,23 +66,26 @@ class Opener:
         cases = self.cases(reference, subject)
         if self._cluster and isinstance(subject, PipelineSubject):
             subject.known_answers = self._cluster.survey(subject, cases)
-        precision = _precision(subject, self._arguments.loading)
+        if self._arguments.loading.vision_engine and not any(case.has_images for case in cases):
+            raise UserError(
+                "No request that can be asked has a picture, so --vision-engine would go untested. Add one."
+            )
+        runner = Runner(subject, reference, self._scratch, shared)
         found = Measurements(
             model=subject.name,
             engine=subject.label,
             reference=reference.source.name,
             environment={"engine": dict(subject.environment), "reference": reference.profile.environment},
-            floor=precision.name,
             questions=len(self._task.questions),
             notes=self._task.requests.notes,
+            left_out=getattr(self._task.requests, "left_out", 0),
             allow_flips=self._arguments.settings.allow_flips,
             allow_kl=self._arguments.settings.allow_kl,
         )
-        if not (subject.dtype or self._arguments.loading.dtype):
-            found.skip("drift smaller than bfloat16's rounding (give the engine's --dtype)")
+        precision, assumed = _precision(runner, cases, self._arguments.loading, found)
         if shared.note and (reference.profile.in_one_piece or not shared.unshown.isdisjoint(subject.shows)):
             found.note(shared.note)
-        return Opened(Runner(subject, reference, self._scratch, shared), cases, precision, found)
+        return Opened(runner, cases, precision, assumed, found)
 
     def reference(self, own: Source | None, rival: Holder | None = None) -> Reference:
         """`own` is the checkpoint that the subject was made from, if that is known."""
@@ -107,9 +113,21 @@ class Opener:
         return subject
 
 
-def _precision(subject: Subject, options: LoadOptions) -> Precision:
-    """What the user says counts first. With no word from anyone, it is the roughest that a healthy engine uses."""
+def _precision(
+    runner: Runner, cases: list[Case], options: LoadOptions, found: Measurements
+) -> tuple[Precision, str | None]:
+    """What the user says counts first, then what the subject says, and then what its numbers show."""
+    subject = runner.subject
     said = {} if isinstance(subject, PipelineSubject) else options.model_dump(exclude_none=True)
-    dtype = said.get("dtype") or subject.dtype or "bfloat16"
-    others = {name: said.get(name) or getattr(subject, name) or dtype for name in ("vision_dtype", "embeds_dtype")}
-    return validated(Precision, {"dtype": dtype, **others}, "subject's")
+    known = {name: value for name in Precision.model_fields if (value := said.get(name) or getattr(subject, name))}
+    if "dtype" in known:
+        known = {"vision_dtype": known["dtype"]} | known
+    elif shown := dtypes_shown(runner, cases):
+        found.note(f"No --dtype was given. The engine's odds show that it computes in {shown['dtype']}.")
+        known = shown | known
+    dtype = known.get("dtype", ROUGHEST)
+    precision = validated(
+        Precision, {"dtype": dtype, "vision_dtype": ROUGHEST, "embeds_dtype": dtype} | known, "subject's"
+    )
+    found.floor = precision.name
+    return precision, next((flag_for(name) for name in ("dtype", "vision_dtype") if name not in known), None)

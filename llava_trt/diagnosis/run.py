@@ -7,6 +7,7 @@ from typing import Any
 from llava_trt.diagnosis.asking.arguments import Location, sort_arguments
 from llava_trt.diagnosis.asking.cases import Scorer
 from llava_trt.diagnosis.asking.task import read_task
+from llava_trt.diagnosis.checks.dtype import doubt_assumed_rounding
 from llava_trt.diagnosis.checks.examine import examine
 from llava_trt.diagnosis.checks.quantised import explain_quantising
 from llava_trt.diagnosis.checks.resizer import with_same_resizer
@@ -48,9 +49,11 @@ def diagnose(
         opener = Opener(arguments, task, stack)
         if arguments.settings.record_only:
             return record_only(opener, arguments)
-        subject, cases, precision, found = opener.open()
+        subject, cases, precision, assumed, found = opener.open()
         subject = with_same_resizer(subject, cases, found)
         study = examine(subject, cases, task.questions, precision, arguments.settings, scorer, found)
+        if assumed:
+            doubt_assumed_rounding(found, assumed)
         known = {"language"} if explain_quantising(study, task.data, arguments.settings) else set()
         judged, script = judge(found), {}
         unknown = judged.unexplained or any(cause.stage not in known for cause in judged.causes)

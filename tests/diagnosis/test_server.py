@@ -152,8 +152,8 @@ def test_a_probe_that_the_server_fails_on_does_not_pass(bench):
         return decode
 
     found = diagnose_served(bench.replaced(image=opaque_only).model, bench)
-    assert named(found) == {"image"}
-    assert "refuses an image with transparency" in found["causes"][0]["evidence"]
+    assert (found["verdict"], found["causes"]) == ("inconclusive", [])
+    assert "transparency, as a request failed (HTTP 400: Cannot write mode RGBA as JPEG)" in found["summary"][1]
 
 
 def test_probes_that_come_without_log_probabilities_neither_pass_nor_blame(bench, monkeypatch):

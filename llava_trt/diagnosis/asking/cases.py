@@ -36,6 +36,10 @@ class Case:
     def index(self) -> Index:
         return self.row.index
 
+    @property
+    def has_images(self) -> bool:
+        return bool(self.prompt.images if self.prompt else self.row.images)
+
     def conversation(self) -> Conversation:
         """This reads the images."""
         conversation = self.load() if self.load else self.prompt or to_conversation(self.row, self.style)
@@ -81,6 +85,12 @@ def spread(items: Sequence[Item], count: int) -> list[Item]:
     if len(items) <= count:
         return list(items)
     return [items[step * (len(items) - 1) // max(count - 1, 1)] for step in range(count)]
+
+
+def by_kind(cases: Sequence[Case]) -> list[list[Case]]:
+    """Those with pictures and those without, if there are any. Neither kind speaks for the other."""
+    kinds = ([case for case in cases if case.has_images is wanted] for wanted in (True, False))
+    return [kind for kind in kinds if kind]
 
 
 def images_in_place(conversation: Conversation, placeholder: str | None) -> Conversation:

@@ -22,7 +22,7 @@ def image_files(study: Study) -> None:
         return
     flat, drawing = _ask(study, pictures.flat()), _ask(study, pictures.plain())
     if error := _error(flat + drawing):
-        study.found.skip(f"the probe images, which the engine refused ({error})", essential=True)
+        study.found.skip(f"our own images, as a request failed ({error})", essential=True)
         return
     if not all(answer.top for answer in flat + drawing):
         study.found.skip("ignored images, EXIF rotation and transparency, as the replies had no log-probabilities")
@@ -64,11 +64,16 @@ def _reuses_images(study: Study, drawing: Replies, floor: NoiseFloor) -> bool:
 
 def _compare(study: Study, disguised: ImageFile, plain: ImageFile, floor: NoiseFloor) -> None:
     name, first, second = disguised.name, _ask(study, disguised), _ask(study, plain)
-    if error := _error(second):
-        study.found.skip(f"{name}, as the engine refused its plain copy ({error})", essential=True)
-    elif error := _error(first):
-        study.found.add("image", name, f"The engine refuses {name} ({error}), and takes its plain copy.", error=1)
-    elif floor.judge(gap := _lasting_gap(study, disguised, plain, floor)) == "noise":
+    if not _error(first + second) and floor.judge(_gap(first, second)) != "noise":
+        # At first only one of the two files meets a warm prompt cache, and that alone can move logits.
+        again = _ask(study, disguised, "again"), _ask(study, plain, "again")
+        if _error(again[0] + again[1]) or _gap(*again) < _gap(first, second):
+            first, second = again
+    if error := _error(first + second):
+        study.found.skip(f"{name}, as a request failed ({error})", essential=True)
+    elif not all(answer.top for answer in first + second):
+        study.found.skip(f"{name}, as the replies had no log-probabilities")
+    elif floor.judge(gap := _gap(first, second)) == "noise":
         # That is no comparison with the reference, so it does not vouch for the stage.
         evidence = f"The engine answers {name} as it does a plain copy."
         study.found.add("image", name, evidence, error=gap, floor=floor, decisive=False)
@@ -76,15 +81,6 @@ def _compare(study: Study, disguised: ImageFile, plain: ImageFile, floor: NoiseF
         evidence = f"The engine answers {name} otherwise than a plain copy of the same pixels"
         evidence += f": its logits move by {number(gap)}." if math.isfinite(gap) else "."
         study.found.add("image", name, evidence, error=gap, floor=floor)
-
-
-def _lasting_gap(study: Study, one: ImageFile, other: ImageFile, floor: NoiseFloor) -> float:
-    """Of two files with the same pixels, at first only one meets a warm prompt cache. That alone can move logits."""
-    gap = _gap(_ask(study, one), _ask(study, other))
-    if floor.judge(gap) == "noise":
-        return gap
-    first, second = _ask(study, one, "again"), _ask(study, other, "again")
-    return min(gap, _gap(first, second)) if all(answer.top for answer in first + second) else gap
 
 
 def _reference_tells_apart(study: Study, other: ImageFile, floor: NoiseFloor) -> bool:

@@ -115,14 +115,12 @@ def examine(
         found.skip("the sweep, which the traces lack", essential=True)
     if subject.subject.rounds_activations:
         floors.rounded_activations()  # While the reference is loaded.
-    answers = _survey(subject, baseline)
+    answers = flips.comparable(subject, baseline, _survey(subject, baseline), found)
     flipped = flips.record_flips(reference, baseline, floors, answers, scorer, found)
     flips.record_accuracy(questions, baseline, answers, scorer, found)
-    answers = {case: answers[case] for case in baseline.cases if case in answers}
-    flips.record_refusals(subject, baseline, answers, found)
     suspects = flips.check_every_row(baseline, floors, answers, found)
 
-    chosen = spread([case for case in flipped if case in answers], options.max_flips)
+    chosen = spread(flipped, options.max_flips)
     by_stage = chosen if subject.visible & _TENSORS else []
     followed = {flow.case for flow in flows}
     if more := [case for case in dict.fromkeys([*by_stage, *suspects]) if case not in followed]:
@@ -131,7 +129,7 @@ def examine(
     found.followed = [
         case.index for case in dict.fromkeys([*(flow.case for flow in flows), *chosen]) if case in followed
     ]
-    if left := [case for case in flipped if case in answers and case not in followed]:
+    if left := [case for case in flipped if case not in followed]:
         reason = "raise --max-flips" if len(flipped) > options.max_flips else "the traces lack them"
         found.skip(f"{count(len(left), 'changed answer')}, stage by stage ({reason})")
     if not reference.profile.reads_images:
@@ -148,6 +146,8 @@ def examine(
     for gap in subject.subject.gaps():
         found.skip(gap)
     swaps.count_costs(study, options.max_flips)
+    if lapses := subject.subject.lapses():
+        found.skip(f"what {count(len(lapses), 'failed request')} would have shown ({lapses[0]})", essential=True)
     found.advice = {stage: advice for stage in STAGES if (advice := subject.subject.advice.get(stage))}
     found.notes += subject.subject.notes()
     return study
@@ -170,7 +170,8 @@ def _survey(subject: Runner, baseline: Baseline) -> dict[Case, Answer]:
             if answer is not None:
                 answers[case] = answer
             advance(1)
-    if answers and "pipeline" not in subject.shows and all(answer.error for answer in answers.values()):
+    refuses = "pipeline" not in subject.shows and not subject.subject.lapses()
+    if answers and refuses and all(answer.error for answer in answers.values()):
         raise UserError(
             f"{subject.subject.name} answered no request ({next(iter(answers.values())).error}). See its log."
         )

@@ -30,6 +30,36 @@ _LOOP_LENGTH, _LOOP_COMPRESSION = 40, 0.35
 Answers = Mapping[Case, Answer]
 
 
+def comparable(subject: Runner, baseline: Baseline, answers: Answers, found: Measurements) -> dict[Case, Answer]:
+    """The answers that can be compared. A request that failed is no changed answer, and rules out a pass.
+
+    Only a model in this process keeps its failures, since the stage that raises can be run alone.
+    """
+    expected, in_process = baseline.answers, "pipeline" in subject.shows
+
+    def set_aside(cases: Sequence[Case], what: str, said: Answers, fix: str = "") -> None:
+        if cases:
+            example = f"such as {cases[0].index}: {said[cases[0]].error}" if said else f"such as {cases[0].index}"
+            found.skip(f"{count(len(cases), 'prompt')} {what} ({example}{fix})", essential=True)
+            found.uncompared += len(cases)
+
+    by_both = [case for case, answer in answers.items() if answer.error and expected[case].error]
+    if by_both:
+        example = f"such as {by_both[0].index}: {expected[by_both[0]].error}"
+        found.note(f"Both sides refused {count(len(by_both), 'prompt')} ({example}).")
+        found.left_out += len(by_both)
+    unanswered = [case for case, said in expected.items() if said.error and case not in by_both]
+    set_aside(unanswered, "that the reference failed on", expected)
+    room = "; give it room for longer prompts, or use smaller images"
+    set_aside(baseline.too_long, f"too long for the engine's {baseline.limit:,} tokens", {}, room)
+    failed = [case for case in baseline.cases if case in answers and answers[case].error and not in_process]
+    set_aside(failed, "that the engine failed on", answers)
+    set_aside([case for case in baseline.cases if case not in answers], "whose answer the engine does not show", {})
+    if found.left_out > len(expected) - len(by_both):
+        found.skip(f"most of the data, as {count(found.left_out, 'request')} had to be left out", essential=True)
+    return {case: answers[case] for case in baseline.cases if case in answers and case not in failed}
+
+
 def record_flips(
     reference: Reference,
     baseline: Baseline,
@@ -39,9 +69,7 @@ def record_flips(
     found: Measurements,
 ) -> list[Case]:
     expected = baseline.answers
-    by_both = [case for case, answer in answers.items() if answer.error and expected[case].error]
-    compared = [case for case in answers if case not in by_both]
-    flipped = [case for case in compared if differs(case, expected[case], answers[case], scorer)]
+    flipped = [case for case in answers if differs(case, expected[case], answers[case], scorer)]
     for case in flipped:
         row, answer = case.row, answers[case]
         sides = {"reference": _said(case, expected[case], None), "engine": _said(case, answer, scorer)}
@@ -50,40 +78,13 @@ def record_flips(
         where = find_parting(reference, expected[case], answer)
         found.flips.append(Flip.model_validate({**about, **sides, **close, "parting": where}))
     found.answered, found.logit_noise = bool(answers), floors.logit_noise.value
-    found.rows = len(compared) or len(baseline.cases)
+    found.rows = len(answers) or len(baseline.cases)
     found.degenerate = [
-        case.index for case in compared if is_degenerate(answers[case].text) and not is_degenerate(expected[case].text)
+        case.index for case in answers if is_degenerate(answers[case].text) and not is_degenerate(expected[case].text)
     ]
-    if by_both:
-        found.note(f"{_rows(by_both, expected)} left out, as both sides refused to answer.")
-    if crashed := [case for case, answer in expected.items() if answer.crashed]:
-        example = f"such as {crashed[0].index} ({expected[crashed[0]].error})"
-        found.skip(f"{count(len(crashed), 'prompt')} that the reference failed on, {example}", essential=True)
-    if silent := [case for case in baseline.cases if case not in answers]:
-        found.skip(f"the answers to {count(len(silent), 'prompt')}, which the engine does not show", essential=True)
-    found.uncompared = len(crashed) + len(silent)
     if flipped and {floors.precision.dtype, floors.precision.vision_dtype} != {"float32"}:
         _count_floor_flips(baseline, floors, found)
     return flipped
-
-
-def record_refusals(subject: Runner, baseline: Baseline, answers: Answers, found: Measurements) -> None:
-    """Rows that one side refused, and whose stages were therefore not compared. Each is a flip already."""
-    flipped = {flip.index for flip in found.flips}
-    if too_long := [case for case in baseline.too_long if case.index in flipped]:
-        evidence = f"{count(len(too_long), 'prompt')} did not fit in the engine's {baseline.limit:,} tokens, such as "
-        evidence += f"{too_long[0].index}. Give it room for longer prompts, or use smaller images."
-        found.add(None, "refused rows", evidence, error=len(too_long))
-    if taken := [case for case, answer in baseline.answers.items() if answer.error and case.index in flipped]:
-        evidence = f"{_rows(taken, baseline.answers)} refused by the reference, and answered by the engine."
-        found.add(None, "refused rows", evidence, error=len(taken))
-    if "pipeline" not in subject.shows and (refused := [case for case, answer in answers.items() if answer.error]):
-        found.add(None, "refused rows", f"{_rows(refused, answers)} refused by the engine.", error=len(refused))
-
-
-def _rows(cases: Sequence[Case], answers: Answers) -> str:
-    example = f"{cases[0].index}: {answers[cases[0]].error}"
-    return f"1 prompt ({example}) was" if len(cases) == 1 else f"{len(cases):,} prompts (such as {example}) were"
 
 
 def record_accuracy(

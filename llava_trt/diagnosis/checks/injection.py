@@ -3,6 +3,7 @@
 from statistics import fmean
 
 from llava_trt.diagnosis.checks.needs import check
+from llava_trt.diagnosis.checks.route import CONTROL_ROWS, route_obstacle
 from llava_trt.diagnosis.checks.study import Study, shown_before
 from llava_trt.diagnosis.measurements import Pairing, SideName
 from llava_trt.diagnosis.recording import language_steps as steps
@@ -26,19 +27,24 @@ def injection(study: Study) -> None:
     subject, columns = study.subject, study.columns
     for source, target in PAIRINGS:
         verb = "takes" if target == "engine" else "shows"
+        what = f"the {source}'s embeddings in the {target}'s language model"
         if source != target and "inputs_embeds" not in getattr(subject, verb):
-            study.lacks(f"the {source}'s embeddings in the {target}'s language model", f"{verb} inputs_embeds")
+            study.lacks(what, f"{verb} inputs_embeds")
             continue
-        rows, flips, distances = 0, 0, list[LogitDistance]()
+        rows, flips, distances, obstacle = 0, 0, list[LogitDistance](), None
         for flow in study.flows:
             reply, text = _run(study, flow, source, target)
-            if text.unavailable:
+            if text.unavailable or not (text.ok or "pipeline" in subject.shows):
+                obstacle = text.obstacle
                 continue
             rows += 1
             flips += not study.agrees(flow.case, text)
             distances += filter(None, [reply_distance(study.baseline.reply(flow), reply, columns)])
+        if rows and (source, target) == ("reference", "engine"):
+            obstacle = route_obstacle(study, _HANDED_OVER, [flow.case for flow in study.flows[:CONTROL_ROWS]])
+            rows *= obstacle is None
         if not rows:
-            study.found.skip(f"the {source}'s embeddings in the {target}, which cannot run here")
+            study.found.skip(f"{what}, as {obstacle}")
             continue
         kl = [value for distance in distances for value in distance.kl]
         agreeing = sum(distance.top1 * len(distance.kl) for distance in distances)

@@ -214,7 +214,7 @@ class _Trials:
             got = study.alone(case)
             expected = got and not got.error and study.expected(case, own[case])
             if not got or got.error:
-                obstacle = f"the engine refused the request ({got.error if got else 'no reply'})"
+                obstacle = f"the request failed ({got.error if got else 'no reply'})"
             elif not expected or expected.error or got.prompt_tokens not in (None, expected.prompt_tokens):
                 obstacle = _OTHER_PROMPT
             elif (gap := answer_gap(expected, got, self._noise.value)) is None:

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from llava_trt.diagnosis.asking.cases import Case
-from llava_trt.diagnosis.checks.study import expected_answer, shown_before
+from llava_trt.diagnosis.checks.dtype import SAME_ODDS, odds_gap
+from llava_trt.diagnosis.checks.study import shown_before
 from llava_trt.diagnosis.measurements import Measurements
-from llava_trt.diagnosis.recording.distances import answer_gap, pixel_gaps
+from llava_trt.diagnosis.recording.distances import pixel_gaps
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.sketch import PIXEL_TOLERANCE
 from llava_trt.diagnosis.reference import pictures, probes
@@ -18,8 +19,6 @@ from llava_trt.engine.model import Model
 from llava_trt.numerics.floor import NOISE_MULTIPLE
 
 ROWS = 3
-# Float32 rounding alone moves the likeliest logits by less than this.
-_SAME_ODDS = 1e-4
 
 
 def with_same_resizer(subject: Runner, cases: Sequence[Case], found: Measurements) -> Runner:
@@ -38,9 +37,9 @@ def with_same_resizer(subject: Runner, cases: Sequence[Case], found: Measurement
     if "pixel_values" in subject.shows:
         same = _pixel_gap(subject, cases) > PIXEL_TOLERANCE >= _pixel_gap(twin, cases)
     else:
-        same = (
-            _SAME_ODDS < (gap := _odds_gap(subject, cases)) < math.inf and NOISE_MULTIPLE * _odds_gap(twin, cases) < gap
-        )
+        gives_odds = "requests" in subject.takes and not subject.shows.isdisjoint({"odds", "logits"})
+        gap = odds_gap(subject, cases) if gives_odds else math.inf
+        same = SAME_ODDS < gap < math.inf and NOISE_MULTIPLE * odds_gap(twin, cases) < gap
     if same:
         found.note("The engine resizes images as transformers does with torchvision, so the reference did too.")
         found.environment["reference"]["resizing with"] = "torchvision"
@@ -57,18 +56,6 @@ def _pixel_gap(subject: Runner, cases: Sequence[Case]) -> float:
             alike = own.ok and other.ok and own["values"].shape == other["values"].shape
             gaps.append(float(pixel_gaps(own["values"], other["values"]).max()) if alike else math.inf)
     return max(gaps, default=math.inf)
-
-
-def _odds_gap(subject: Runner, cases: Sequence[Case]) -> float:
-    if "requests" not in subject.takes or subject.shows.isdisjoint({"odds", "logits"}):
-        return math.inf
-    gaps = []
-    for case, own in probes.answers(subject.reference.side, cases).items():
-        got = subject.answer(case, probes.NEW_TOKENS)
-        expected = got and not got.error and expected_answer(subject, case, probes.NEW_TOKENS, own, ["input_ids"])
-        if got and expected and got.prompt_tokens in (None, expected.prompt_tokens):
-            gaps.append(answer_gap(expected, got))
-    return max((gap for gap in gaps if gap is not None), default=math.inf)
 
 
 @contextmanager

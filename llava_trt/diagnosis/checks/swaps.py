@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from llava_trt.diagnosis.asking.cases import Case, spread
+from llava_trt.diagnosis.checks.route import CONTROL_ROWS, route_obstacle
 from llava_trt.diagnosis.checks.study import Study, expected_answer, shown_before
 from llava_trt.diagnosis.checks.token_edits import edits, spelt_out
 from llava_trt.diagnosis.measurements import GENERATION_SETTINGS, Swap
@@ -75,6 +76,8 @@ class _Swap:
         compared = {stage for stage, status in judged.stages.items() if status != "not checked"}
         self._replaceable = self._stages | (compared - blamed)
         self._caveat = ""
+        self._handed: Collection[str] = ()
+        """The points at which the subject was given values."""
 
     def record(self, name: str, most_rows: int) -> None:
         study, flipped = self._study, {flip.index for flip in self._study.found.flips}
@@ -84,14 +87,19 @@ class _Swap:
             agreeing = spread([case for case in study.answers if case.index not in flipped], most_rows)
         cases = [case for case in study.baseline.cases if case in {*study.flipped, *agreeing}]
         texts = self._texts(cases)
-        if any(text.unavailable for text in texts):
-            raise _CannotSwap("the reference cannot run here, or the engine cannot be given its values")
+        in_process = "pipeline" in self._subject.shows
+        if lacking := next((text for text in texts if text.unavailable or not (text.ok or in_process)), None):
+            raise _CannotSwap(lacking.obstacle)
         scorer = None if "scoring" in self._stages else study.scorer
         right = {case for case, text in zip(cases, texts, strict=True) if study.agrees(case, text, scorer)}
-        study.found.restored[name] = [case.index for case in study.flipped if case in right]
-        broken = [case.index for case in agreeing if case not in right]
+        restored = [case for case in study.flipped if case in right]
+        broken = [case for case in agreeing if case not in right]
+        controls = dict.fromkeys([*spread(cases, CONTROL_ROWS), *restored, *broken])
+        if obstacle := route_obstacle(study, self._handed, controls):
+            raise _CannotSwap(obstacle)
+        study.found.restored[name] = [case.index for case in restored]
         tried = {"flips": len(study.flipped), "agreeing": len(agreeing)}
-        study.found.swaps[name] = Swap(**tried, broken=broken, caveat=self._caveat)
+        study.found.swaps[name] = Swap(**tried, broken=[case.index for case in broken], caveat=self._caveat)
 
     def _texts(self, cases: Sequence[Case]) -> list[Record]:
         """Point by point rather than row by row, so that two sides that do not fit together change places seldom."""
@@ -119,6 +127,7 @@ class _Swap:
             subject = self._subject.under(*self._variants())
             sampling = settings if "sampling" in takes else None
             replies = [subject.reply(case, budget(case), given[case], sampling=sampling) for case in cases]
+            self._handed = given[cases[0]].keys() if cases else ()
             self._note_changes(replies, [given[case] for case in cases])
         if "detokenize" not in self._stages:
             return [self._subject.text(case, reply, settings) for case, reply in zip(cases, replies, strict=True)]

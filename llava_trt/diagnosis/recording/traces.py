@@ -47,6 +47,13 @@ class Record:
     def ok(self) -> bool:
         return not (self.error or self.blocked or self.unavailable)
 
+    @property
+    def obstacle(self) -> str:
+        """Why there is no result. It follows "as"."""
+        if self.error:
+            return f"the request failed ({self.error})"
+        return self.fields.get("reason") or "the reference cannot run here, or the engine cannot be given its values"
+
     @cached_property
     def digest(self) -> str:
         return fingerprint(self.fields, {name: path.stem for name, path in self.tensors.items()})

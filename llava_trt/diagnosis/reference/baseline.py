@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from llava_trt.diagnosis.asking.cases import Case, spread
+from llava_trt.diagnosis.asking.cases import Case, by_kind, spread
 from llava_trt.diagnosis.asking.settings import DiagnoseOptions
 from llava_trt.diagnosis.recording import language_steps as steps
 from llava_trt.diagnosis.recording.routes import Flow
@@ -101,9 +101,17 @@ class Baseline:
         self._budgets |= {case: room[case] for case in cut}
         self.answers |= self.survey(self.side, cut, "Recording replies cut to the engine's limit")
         wanted = options.controls or min(max(len(self.cases) // ROWS_PER_CONTROL, CONTROLS[0]), CONTROLS[-1])
-        longest = max(self.cases, key=lambda case: self.answers[case].prompt_tokens or 0)
-        self.controls = [longest, *spread([case for case in self.cases if case is not longest], wanted - 1)]
+        self.controls = self.sample(wanted)
         self._passages: dict[Flow, Passage] = {}
+
+    def sample(self, size: int) -> list[Case]:
+        """The longest prompt and an even spread of the others, with more of a kind that would be too rare."""
+        longest = max(self.cases, key=lambda case: self.answers[case].prompt_tokens or 0)
+        chosen = [longest, *spread([case for case in self.cases if case is not longest], size - 1)]
+        for kind in by_kind(self.cases):
+            others = [case for case in kind if case not in chosen]
+            chosen += spread(others, max(max(size // 4, 1) - len(kind) + len(others), 0))
+        return chosen
 
     def budget(self, case: Case) -> int:
         return self._budgets.get(case) or case.max_new_tokens or self._max_new_tokens

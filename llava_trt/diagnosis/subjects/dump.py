@@ -39,20 +39,23 @@ class DumpSubject(Subject):
         self._requests = [read_request(folder, loading.max_image_bytes) for folder in request_folders(expanded(name))]
         self._tensors: dict[Case, Tensors] = {}
         self.shows = frozenset(name for request in self._requests for name in request.files)
-        self._allow_for_storage(loading.dtype or _FINEST_FIRST[-1])
+        self._allow_for_storage(loading.dtype)
 
-    def _allow_for_storage(self, dtype: str) -> None:
+    def _allow_for_storage(self, dtype: str | None) -> None:
         """Saving a tensor in 16 bits rounds it, whatever it was computed in."""
-        coarsest = dict.fromkeys(NAMES, dtype)
+        coarsest = dict.fromkeys(NAMES, dtype or _FINEST_FIRST[0])
         for name, path in (file for request in self._requests for file in request.files.items()):
             coarsest[name] = max(coarsest[name], stored_dtype(name, path), key=_FINEST_FIRST.index)
-            if name == "logits" and coarsest[name] != dtype:
+            if dtype and name == "logits" and coarsest[name] != dtype:
                 raise UserError(
                     f"{path} is saved in {coarsest[name]}, which rounds more than --dtype {dtype}. "
                     f"Save it in float32, or give --dtype {coarsest[name]}."
                 )
-        self.vision_dtype = max(*map(coarsest.__getitem__, OF_IMAGES), key=_FINEST_FIRST.index)
-        self.embeds_dtype = coarsest["inputs_embeds"]
+        if not dtype and coarsest["logits"] == _FINEST_FIRST[0]:
+            return  # Nothing says what it computes in.
+        self.dtype = dtype or coarsest["logits"]
+        self.vision_dtype = max(self.dtype, *map(coarsest.__getitem__, OF_IMAGES), key=_FINEST_FIRST.index)
+        self.embeds_dtype = max(self.dtype, coarsest["inputs_embeds"], key=_FINEST_FIRST.index)
 
     def own_cases(self, reference: Reference) -> list[Case]:
         for request in self._requests:

@@ -81,7 +81,7 @@ class Subject:
     shows: frozenset[str] = frozenset({"text"})
     takes: frozenset[str] = frozenset({"requests"})
     dtype: str | None = None
-    """What its language model computes in, which sets the noise floor. With None, bfloat16 is assumed."""
+    """What its language model computes in, which sets the noise floor. With None, its numbers have to show it."""
     vision_dtype: str | None = None
     embeds_dtype: str | None = None
     rounds_activations: bool = False
@@ -145,6 +145,10 @@ class Subject:
 
     raw_prompts: bool = True
     """It takes prompts that skip the chat template."""
+
+    def lapses(self) -> list[str]:
+        """Why requests failed that it did not refuse, as when it was down. With any, it cannot pass."""
+        return []
 
     def own_cases(self, reference: "Reference") -> "list[Case]":
         """The requests that it has answers to, if it takes no others."""

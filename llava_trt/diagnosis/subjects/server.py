@@ -9,6 +9,7 @@ from llava_trt.client.dialects import Unsupported, dialect_of
 from llava_trt.client.options import ServerOptions, is_url
 from llava_trt.client.server import Server
 from llava_trt.diagnosis.recording.failures import Failed
+from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.subjects.protocol import Query, Subject
 from llava_trt.diagnosis.wording import encodable
 from llava_trt.errors import validated
@@ -37,6 +38,7 @@ class ServerSubject(Subject):
         self.dtype, self.rounds_activations = dialect.dtype, dialect.weights is not None
         self.concurrency, self.hints, self.advice = server.options.concurrency, dialect.hints, dialect.advice
         self._prompts: dict[str, PromptIds | None] = {}
+        self._lapses: list[str] = []
 
     def nearest(self, conversation: Conversation) -> Conversation:
         return self._server.nearest(conversation)
@@ -48,16 +50,18 @@ class ServerSubject(Subject):
                 return {at: [token.logprob for token in odds[at]] for at in query.positions if at in odds} or None
             if query.case.digest not in self._prompts:
                 self._chat(query)
-        except (RequestFailed, Unsupported):  # A refusal says nothing about the stage that was asked for.
+        except (RequestFailed, Unsupported) as error:  # That says nothing about the stage that was asked for.
+            self._note(error)
             return None
         return self._prompts[query.case.digest]
 
-    def reply(self, query: Query) -> dict[str, Any] | None:
+    def reply(self, query: Query) -> dict[str, Any] | Record:
         try:
             completion = self._route(query)()
-        except Unsupported:
-            return None
+        except Unsupported as reason:
+            return Record({"reason": str(reason)}, unavailable=True)
         except RequestFailed as error:
+            self._note(error)
             raise Failed(str(error)) from None
         odds = [(place.chosen.logprob, [token.logprob for token in place.top]) for place in completion.positions]
         return {
@@ -79,6 +83,13 @@ class ServerSubject(Subject):
 
     def gaps(self) -> list[str]:
         return ["streaming"]
+
+    def lapses(self) -> list[str]:
+        return self._lapses
+
+    def _note(self, error: Exception) -> None:
+        if isinstance(error, RequestFailed) and not error.refused:
+            self._lapses.append(str(error))
 
     def _route(self, query: Query) -> Callable[[], Completion]:
         given, budget = query.given, query.max_new_tokens

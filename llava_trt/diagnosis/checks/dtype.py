@@ -1,0 +1,80 @@
+"""The dtype of a subject that does not state it. To assume a rough one would pass faults as its rounding."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from llava_trt.diagnosis.asking.cases import Case
+from llava_trt.diagnosis.checks.study import expected_answer
+from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.recording import language_steps
+from llava_trt.diagnosis.recording.distances import answer_gap
+from llava_trt.diagnosis.recording.routes import Flow
+from llava_trt.diagnosis.recording.survey import TOP, Answer
+from llava_trt.diagnosis.reference import pictures, probes
+from llava_trt.diagnosis.subjects.runner import Runner
+from llava_trt.numerics.floor import NOISE_MULTIPLE
+from llava_trt.options import DType
+
+ROUGHEST: DType = "bfloat16"
+# Float32 rounding alone moves the likeliest logits by less than this, and no 16-bit dtype comes so close.
+SAME_ODDS = 1e-4
+# A logit is 128 to 256 steps of bfloat16 in size, and 1,024 to 2,048 steps of float16.
+_MOST_STEPS: dict[DType, int] = {"bfloat16": 512, "float16": 4096}
+_STEPS = 2.0 ** np.arange(-12, 1)
+_LEAST_GAPS, _ON_A_GRID = 14, 0.9
+
+
+def dtypes_shown(subject: Runner, cases: Sequence[Case]) -> dict[str, DType]:
+    """Those of `dtype` and `vision_dtype` that the subject's odds establish."""
+    if subject.shows.isdisjoint({"odds", "logits"}):
+        return {}
+    if "requests" not in subject.takes:
+        return _by_grid(subject, cases[: len(probes.QUESTIONS)])
+    if not _agrees(subject, probes.about(None)):
+        return _by_grid(subject, probes.about(None))
+    tower_agrees = not subject.reference.profile.reads_images or _agrees(subject, probes.about(pictures.flat()))
+    return {"dtype": "float32", "vision_dtype": "float32"} if tower_agrees else {"dtype": "float32"}
+
+
+def odds_gap(subject: Runner, cases: Sequence[Case]) -> float:
+    """From the reference's odds for the subject's own tokens. Infinite if the two cannot be compared."""
+    gaps = []
+    for case, own in probes.answers(subject.reference.side, cases).items():
+        got = subject.answer(case, probes.NEW_TOKENS)
+        expected = got and not got.error and expected_answer(subject, case, probes.NEW_TOKENS, own, ["input_ids"])
+        if got and expected and got.prompt_tokens in (None, expected.prompt_tokens):
+            gaps.append(answer_gap(expected, got))
+    return max((gap for gap in gaps if gap is not None), default=np.inf)
+
+
+def _agrees(subject: Runner, cases: Sequence[Case]) -> bool:
+    return odds_gap(subject, cases) <= SAME_ODDS
+
+
+def _by_grid(subject: Runner, cases: Sequence[Case]) -> dict[str, DType]:
+    """Logits that have been through 16 bits lie whole steps apart, and log-probabilities keep those distances."""
+    answers = [subject.answer(case, case.max_new_tokens or probes.NEW_TOKENS) or Answer() for case in cases]
+    gaps = np.array([gap for answer in answers for top in answer.top for gap in -np.diff(top) if gap > 0])[:, None]
+    flow = Flow(cases[0], subject.reference.side)
+    if len(gaps) < _LEAST_GAPS:
+        return {}
+    steps = (_STEPS * (np.abs(gaps - np.round(gaps / _STEPS) * _STEPS) < _STEPS[0] / 32)).max(axis=1)
+    if np.mean(steps > 0) < _ON_A_GRID:
+        return {}
+    expected = flow.side.run(language_steps.prefill_path, flow.prompt, flow.embeds, [0])
+    if not expected.ok:
+        return {}
+    size = np.median(np.abs(np.sort(expected["logits"][-1])[-TOP:]))
+    # Half of all distances are an odd number of steps.
+    step = np.quantile(steps[steps > 0], 1 / 3, method="lower")
+    dtype = next((dtype for dtype, most in _MOST_STEPS.items() if size <= most * step), None)
+    return {"dtype": dtype, "vision_dtype": dtype} if dtype else {}
+
+
+def doubt_assumed_rounding(found: Measurements, flag: str) -> None:
+    """What agrees as closely as float32 does needs no assumption. Anything more may be rounding, or a fault."""
+    judged = [(check.error, check.floor) for check in found.checks if check.floor and check.decisive]
+    if found.flips or any(error > NOISE_MULTIPLE * floor.minimum for error, floor in judged):
+        what = "whether the small differences are 16-bit rounding or a fault, as the engine's numbers do not show"
+        found.skip(f"{what} its dtype (give it with {flag})", essential=True)

@@ -1,0 +1,52 @@
+"""The control of a swap. A subject may take given values by another route than requests, with other settings."""
+
+from collections.abc import Collection, Iterable
+
+from llava_trt.diagnosis.asking.cases import Case
+from llava_trt.diagnosis.checks.study import Study, shown_before
+from llava_trt.diagnosis.recording.distances import lead_at
+from llava_trt.diagnosis.recording.routes import Flow, Values
+from llava_trt.diagnosis.recording.survey import Answer
+from llava_trt.diagnosis.reference import probes
+from llava_trt.diagnosis.stages import LINKS, upstream
+from llava_trt.diagnosis.wording import listed
+from llava_trt.numerics.floor import is_near_tie
+from llava_trt.numerics.metrics import comparable_steps
+
+CONTROL_ROWS = 4
+
+
+def route_obstacle(study: Study, given: Collection[str], cases: Iterable[Case]) -> str | None:
+    """Why a reply to values at these points says nothing, if the subject's own do not give its own answers."""
+    subject = study.subject
+    points = upstream("logits", subject.takes.intersection(given))[1]
+    if "pipeline" in subject.shows or not points:
+        return None
+    nouns = listed(LINKS[point].noun for point in points)
+    for row in cases:
+        budget = study.baseline.budget(row)
+        case, own = _own_values(study, row, {*points, *subject.takes.intersection(given, ["input_ids"])})
+        if not own.keys() >= set(points):
+            return f"the engine does not show its own {nouns}, which would test the route that takes them"
+        if failed := next((one for one in (subject.reply(case, budget, way) for way in ({}, own)) if not one.ok), None):
+            return failed.obstacle
+        asked, handed = subject.answer(case, budget), subject.answer(case, budget, own)
+        if asked and handed and row.outcome(asked.text) != row.outcome(handed.text) and not _tied(study, asked, handed):
+            return f"the engine gives other answers when it is handed its own {nouns}"
+    return None
+
+
+def _own_values(study: Study, case: Case, points: Collection[str]) -> tuple[Case, Values]:
+    """With no image, a subject's embeddings follow from its tokens, so it need not show them."""
+    if "inputs_embeds" not in points or "inputs_embeds" in study.subject.shows:
+        return case, shown_before(study.subject, case, points, {})
+    case = probes.without_images(case)
+    tokens = shown_before(study.subject, case, ["input_ids"], {})
+    return case, tokens and Flow(case, study.reference.side, tokens).at(["input_ids", "inputs_embeds"])
+
+
+def _tied(study: Study, first: Answer, second: Answer) -> bool:
+    if not (first.token_ids and second.token_ids and first.top):
+        return False
+    step = min(comparable_steps(first.token_ids, second.token_ids), len(first.top)) - 1
+    return is_near_tie(lead_at(first, step), study.floors.logit_noise.value)
