@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from llava_trt.client.chat import RequestFailed
-from llava_trt.client.completion import IMAGE
+from llava_trt.client.completion import IMAGE, PromptIds
 from llava_trt.client.dialects import Unsupported, dialect_of
-from llava_trt.client.dialects.image_runs import text_around_images
+from llava_trt.client.dialects.image_runs import expanded, text_around_images
 from llava_trt.client.options import ServerOptions
 from llava_trt.client.server import Server
 from llava_trt.numerics.metrics import log_softmax
@@ -17,6 +17,7 @@ from llava_trt.prompt.conversation import Conversation, Message
 from llava_trt.vision.pixels import ImageFile
 from tests.server.support import serving
 from tests.stand_ins.servers import KINDS, stand_in_server
+from tests.stand_ins.servers.sglang import LLAVA, QWEN
 from tests.support.tiny import picture
 
 PICTURE = ImageFile(picture(1))
@@ -26,12 +27,12 @@ EVERYTHING = {"input_ids", "output_ids", "prompt_odds"}, {"input_ids", "inputs_e
 
 
 @contextmanager
-def speaking(kind, model, embeds=True, **options):
+def speaking(kind, model, **options):
     if kind == "own":
-        with serving(model, allow_prompt_embeds=embeds) as running, Server(running.url) as server:
+        with serving(model, allow_prompt_embeds=options.get("embeds", True)) as running, Server(running.url) as server:
             yield dialect_of(server)
     else:
-        with stand_in_server(kind, model, embeds=embeds, **options) as url, Server(url) as server:
+        with stand_in_server(kind, model, **options) as url, Server(url) as server:
             yield dialect_of(server)
 
 
@@ -71,7 +72,6 @@ def _check_top(tokens, values, count):
         ("own", "llava-trt serve", "idefics3"),
         ("vllm", "vLLM", "llava"),
         ("vllm", "vLLM", "idefics3"),
-        ("sglang", "SGLang", "llava"),
     ],
 )
 def test_tokens_and_embeddings_go_in_and_come_out(models, kind, name, family):
@@ -92,9 +92,37 @@ def test_tokens_and_embeddings_go_in_and_come_out(models, kind, name, family):
         assert dialect.from_ids(other, [PICTURE], 1).prompt.token_ids[-1] == 101
 
 
+@pytest.mark.parametrize("architecture", [LLAVA, QWEN])
+def test_sglang_shows_and_takes_tokens(models, architecture):
+    model = models("llava")
+    with speaking("sglang", model, architecture=architecture) as dialect:
+        assert (dialect.shows, dialect.takes, dialect.dtype) == (EVERYTHING[0], {"input_ids"}, "float32")
+        for conversation in (QUESTION, TEXT):
+            truth = Truth(model, conversation)
+            for completion in (
+                dialect.chat(conversation, 3, True),
+                dialect.from_ids(truth.ids, conversation.images, 3, True),
+            ):
+                truth.check(completion)
+                truth.check_prompt(completion)
+
+
+def test_sglang_outlives_an_id_beyond_its_vocabulary(models):
+    with speaking("sglang", models("llava")) as dialect:
+        with pytest.raises(RequestFailed, match="logit_bias"):
+            dialect.from_ids([101, 10**5], [], 1)
+        assert dialect.from_ids([101, 102], [], 1).prompt_tokens == 2
+
+
+def test_placeholders_are_expanded_only_where_each_one_s_share_is_known():
+    assert expanded([1, 9, 2, 9], 9, 2, 6) == PromptIds((1, 9, 9, 2, 9, 9))
+    assert expanded([1, 9, 2, 9], 9, 1, 6) == PromptIds((1, 9, 9, 9, 2, 9))
+    assert expanded([1, 9, 2, 9], 9, 2, 7) == PromptIds((1, 2), hidden_rows=5)
+
+
 @pytest.mark.parametrize(
     ("kind", "flag"),
-    [("own", "--allow-prompt-embeds"), ("vllm", "--enable-prompt-embeds"), ("sglang", "--disable-radix-cache")],
+    [("own", "--allow-prompt-embeds"), ("vllm", "--enable-prompt-embeds")],
 )
 def test_embeddings_that_are_off_name_their_flag(models, kind, flag):
     with speaking(kind, models("llava"), embeds=False) as dialect:
@@ -119,6 +147,9 @@ def test_servers_that_offer_less(models):
         text.check(trtllm.from_ids(text.ids, [], 3), top=1)
         with pytest.raises(Unsupported, match="without images"):
             trtllm.from_ids(image.ids, [PICTURE], 1)
+    with speaking("trtllm", model, completions_logprobs=False) as older:
+        assert (older.takes, older.server.concessions) == (set(), [])
+        image.check(older.chat(QUESTION, 3))
     with speaking("vllm", model, images_with_ids=False, max_top_logprobs=5) as vllm:
         text.check(vllm.from_ids(text.ids, [], 3, prompt_odds=True), top=5)
         with pytest.raises(Unsupported, match="--enable-scale-out"):

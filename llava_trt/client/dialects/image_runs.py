@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from llava_trt.client.completion import IMAGE
+from llava_trt.client.completion import IMAGE, PromptIds
 from llava_trt.client.dialects.base import Unsupported
 from llava_trt.prompt.placeholders import image_spans
 
@@ -33,6 +33,16 @@ def _ends_in(text: list[int], markup: list[int], size: int) -> bool:
 
 def joined(texts: Sequence[Sequence[int]], placeholder: int) -> list[int]:
     return [token for text in texts for token in (placeholder, *text)][1:]
+
+
+def expanded(token_ids: Sequence[int], placeholder: int, images: int, prompt_tokens: int) -> PromptIds:
+    """The prompt that was run, from ids that were recorded with one placeholder for each image."""
+    places = [at for at, token in enumerate(token_ids) if token == placeholder][:images]
+    rows = prompt_tokens - len(token_ids) + len(places)
+    if not places or rows % len(places):  # The images' shares are unequal, and so unknown.
+        return PromptIds(tuple(token for at, token in enumerate(token_ids) if at not in places), rows)
+    runs = ([token] * (rows // len(places) if at in places else 1) for at, token in enumerate(token_ids))
+    return PromptIds(tuple(token for run in runs for token in run))
 
 
 def placeholder_in(token_ids: Sequence[int]) -> int:

@@ -8,7 +8,7 @@ class TrtllmServe(Dialect):
 
     def _probe(self) -> None:
         self.advice = {
-            "prompt": "Compare its chat template with the checkpoint's. A request's chat_template field replaces it.",
+            "prompt": "Compare its chat template with the checkpoint's. --chat_template replaces it.",
             "image": "Check --media_io_kwargs, which sets how it loads images.",
         }
         self._probe_tokens()
