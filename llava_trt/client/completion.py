@@ -21,7 +21,7 @@ class Position:
     chosen: Token
     """Its log-probability is minus infinity if the server puts it outside the likeliest, and NaN if it gives none."""
     top: tuple[Token, ...]
-    """The likeliest first, and only those with a finite log-probability."""
+    """The likeliest first, and only those with a finite log-probability. The chosen token is not left out."""
 
 
 @dataclass(frozen=True)
@@ -43,3 +43,5 @@ class Completion:
     prompt: PromptIds | None = None
     prompt_odds: Mapping[int, tuple[Token, ...]] = field(default_factory=dict)
     """If asked for: at each prompt position, the likeliest tokens to come after it."""
+    reasoning: str | None = None
+    """What the server's parser took out of `text`, if it took anything. Empty if that was only its marks."""

@@ -8,10 +8,13 @@ from typing import Any
 
 from llava_trt.client.chat import RequestFailed
 from llava_trt.client.completion import Completion, Position, PromptIds, Token
+from llava_trt.client.reasoning import MARK
 
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 # OpenAI's log-probability for a token outside the likeliest.
 _FILLER = -9999
+# Log-probabilities that were rounded to 16 bits may add up to a little over 1.
+_MOST_MASS = 1.05
 
 
 @contextmanager
@@ -27,7 +30,16 @@ def read_chat(reply: Any) -> Completion:
         choice = reply["choices"][0]
         content = choice["message"].get("content") or ""
         text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-        return read_choice(reply, text, read_positions(lambda: choice["logprobs"]["content"]))
+        completion = read_choice(reply, text, read_positions(lambda: choice["logprobs"]["content"]))
+        return replace(completion, reasoning=_reasoning(choice["message"], completion))
+
+
+def _reasoning(message: Any, completion: Completion) -> str | None:
+    if isinstance(reasoning := message.get("reasoning_content") or message.get("reasoning"), str) and reasoning:
+        return text_of(reasoning)
+    # Empty reasoning leaves no trace but its marks among the tokens.
+    marks = MARK.findall("".join(position.chosen.text for position in completion.positions))
+    return "" if any(mark not in completion.text for mark in marks) else None
 
 
 def read_text_completion(reply: Any) -> Completion:
@@ -36,7 +48,8 @@ def read_text_completion(reply: Any) -> Completion:
     def entries() -> Iterator[dict[str, Any]]:
         found = reply["choices"][0]["logprobs"]
         for text, logprob, top in zip(found["tokens"], found["token_logprobs"], found["top_logprobs"], strict=True):
-            rivals = [{"token": rival, "logprob": value} for rival, value in top.items()]
+            # A rival that is spelt like the chosen token may have overwritten it.
+            rivals = [{"token": rival, "logprob": logprob if rival == text else value} for rival, value in top.items()]
             yield {"token": text, "logprob": logprob, "top_logprobs": rivals}
 
     with reading(reply):
@@ -59,13 +72,33 @@ def finish_reason(reason: Any, details: Any) -> str:
 def read_positions(entries: Callable[[], Iterable[Any]]) -> tuple[Position, ...]:
     """Nothing, unless they are in the layout of OpenAI's chat. The reply is good without them."""
     try:
-        return tuple(Position(_token(entry), read_top(entry["top_logprobs"])) for entry in entries())
+        positions = tuple(Position(_token(entry), read_top(entry["top_logprobs"])) for entry in entries())
+        return positions if any(map(_lists_chosen, positions)) else tuple(map(_with_chosen, positions))
     except MALFORMED:
         return ()
 
 
+def _lists_chosen(position: Position) -> bool:
+    chosen = position.chosen
+    return any(
+        token.text == chosen.text if None in (token.id, chosen.id) else token.id == chosen.id for token in position.top
+    )
+
+
+def _with_chosen(position: Position) -> Position:
+    """Some servers list only the chosen token's rivals. Below the last of them, its rank is unknown."""
+    tokens = (position.chosen, *position.top)
+    ranks = bool(position.top) and position.chosen.logprob >= position.top[-1].logprob
+    if ranks and sum(math.exp(token.logprob) for token in tokens) <= _MOST_MASS:
+        return replace(position, top=_likeliest_first(tokens))
+    return position
+
+
 def read_top(entries: Iterable[Any]) -> tuple[Token, ...]:
-    tokens = (token for token in map(_token, entries) if math.isfinite(token.logprob))
+    return _likeliest_first(token for token in map(_token, entries) if math.isfinite(token.logprob))
+
+
+def _likeliest_first(tokens: Iterable[Token]) -> tuple[Token, ...]:
     return tuple(sorted(tokens, key=lambda token: -token.logprob))
 
 

@@ -1,14 +1,16 @@
 """A responder that is an OpenAI-compatible server."""
 
+import logging
 import queue
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from llava_trt.client.chat import RequestFailed
-from llava_trt.client.completion import Completion, Position
+from llava_trt.client.completion import Completion, Position, Token
 from llava_trt.client.replies import read_chat
 from llava_trt.client.server import Server
 from llava_trt.multiple_choice.answering import Query
@@ -17,10 +19,16 @@ from llava_trt.multiple_choice.prompts import PROMPT_STYLES
 from llava_trt.multiple_choice.questions import Index, Response
 from llava_trt.prompt.conversation import Conversation
 
+logger = logging.getLogger(__name__)
+
+# Some servers give the vocabulary's own pieces, where these stand for a space, a line's end and a tab.
+_SPACES = str.maketrans("\u2581\u0120\u010a\u0109", "  \n\t")
+
 
 class RemoteModel:
     def __init__(self, server: Server) -> None:
         self._server = server
+        self._warned = False
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -60,9 +68,19 @@ class RemoteModel:
     def _ask(self, conversation: Conversation, letters: Sequence[str], max_new_tokens: int) -> Response:
         """One greedy reply. A failed request is a response with an error."""
         try:
-            return to_response(read_chat(self._server.complete(conversation, max_new_tokens)), letters)
+            completion = read_chat(self._server.complete(conversation, max_new_tokens))
         except RequestFailed as error:
             return Response(error=str(error))
+        if completion.reasoning is None:
+            return to_response(completion, letters)
+        if not (completion.text.strip() or self._warned):
+            self._warned = True
+            logger.warning(
+                "The server gave a reply that is all reasoning, which chooses no option. "
+                "Raise --max-new-tokens, or check that the server's reasoning parser fits the model."
+            )
+        # The odds at the first word of the reasoning say nothing about the answer.
+        return to_response(replace(completion, positions=()), letters)
 
 
 def to_response(completion: Completion, letters: Sequence[str]) -> Response:
@@ -71,10 +89,14 @@ def to_response(completion: Completion, letters: Sequence[str]) -> Response:
 
 
 def _letter_logprobs(positions: Sequence[Position], letters: Sequence[str]) -> dict[str, float] | None:
-    top = positions[first_word([position.chosen.text for position in positions])].top if positions else ()
+    top = positions[first_word([_plain(position.chosen) for position in positions])].top if positions else ()
     if not top:
         return None
     found: dict[str, list[float]] = {}
     for token in top:
-        found.setdefault(token.text.lstrip(" \u2581\u0120"), []).append(token.logprob)
+        found.setdefault(_plain(token).lstrip(" "), []).append(token.logprob)
     return {letter: float(np.logaddexp.reduce(found[letter])) for letter in letters if letter in found}
+
+
+def _plain(token: Token) -> str:
+    return token.text.translate(_SPACES).replace("<0x0A>", "\n")
