@@ -61,22 +61,50 @@ class Spelling:
         if not answer.pieces:
             reply = self._tokenizer.encode(answer.text, add_special_tokens=False)[:budget]
             return Sighting(case, budget, answer, reply, True, True, shown)
-        reply = self._known([bytes.fromhex(piece) for piece in answer.pieces])
+        reply = self._known([bytes.fromhex(piece) for piece in answer.pieces], answer.text)
         return Sighting(case, budget, answer, reply, len(reply) == len(answer.pieces), shown=shown)
 
-    def _known(self, pieces: Sequence[bytes]) -> list[int]:
-        found = [self._ids.get(piece, -1) for piece in pieces]
-        return found[: found.index(-1)] if -1 in found else found
+    def _known(self, pieces: Sequence[bytes], text: str) -> list[int]:
+        """The tokens up to the first that is unknown. Servers spell them in several ways, so the text decides."""
+        reply: list[int] = []
+        for piece in pieces:
+            readings = self._readings(piece)
+            if not readings:
+                break
+            fitting = (token for token in readings if self._starts(text, [*reply, token]))
+            reply.append(next(fitting, readings[0]) if readings[1:] else readings[0])
+        return reply
+
+    def _readings(self, piece: bytes) -> list[int]:
+        """As its bytes, as the vocabulary's own piece, and as decoded alone, which drops SentencePiece's space."""
+        if not piece or "\ufffd".encode() in piece:  # Any special token, or any part of a character.
+            return []
+        name = piece.decode(errors="replace")
+        found = [self._by_bytes.get(piece), self._vocabulary.get(name) if name.encode() == piece else None]
+        found.append(None if self._byte_level else self._by_bytes.get(b" " + piece))
+        return [token for token in dict.fromkeys(found) if token is not None]
+
+    def _starts(self, text: str, reply: list[int]) -> bool:
+        start: str = self._tokenizer.decode(reply, skip_special_tokens=True)
+        return text.lstrip().startswith(start.lstrip().rstrip("\ufffd"))
 
     @cached_property
-    def _ids(self) -> dict[bytes, int]:
-        vocabulary, letters = self._tokenizer.get_vocab(), {letter: at for at, letter in bytes_to_unicode().items()}
-        byte_level, added = "Ġ" in vocabulary, self._tokenizer.get_added_vocab()
-        ids = {f"{piece}".encode(): token for piece, token in vocabulary.items() if byte_level and piece[:1] == "Ġ"}
-        ids |= {bytes([byte]): vocabulary[piece] for byte in range(256) if (piece := f"<0x{byte:02X}>") in vocabulary}
+    def _vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
+    @cached_property
+    def _byte_level(self) -> bool:
+        """By how it decodes, since SentencePiece vocabularies have the letter Ġ too."""
+        return bool(self._tokenizer.convert_tokens_to_string(["a", "Ġ", "a"]) == "a a")
+
+    @cached_property
+    def _by_bytes(self) -> dict[bytes, int]:
+        vocabulary, added = self._vocabulary, self._tokenizer.get_added_vocab()
+        letters = {letter: byte for byte, letter in bytes_to_unicode().items()} if self._byte_level else {}
+        ids = {bytes([byte]): vocabulary[piece] for byte in range(256) if (piece := f"<0x{byte:02X}>") in vocabulary}
         for piece, token in vocabulary.items():
-            if byte_level and piece not in added and all(letter in letters for letter in piece):
+            if piece not in added and all(letter in letters for letter in piece):
                 ids[bytes(letters[letter] for letter in piece)] = token
             else:
-                ids[piece.encode()] = ids[piece.replace("▁", " ").encode()] = token
+                ids[piece.replace("▁", " ").encode()] = token
         return ids
