@@ -53,7 +53,7 @@ class LlamaServer(Dialect):
         if not isinstance(details, dict):
             return completion
         if isinstance(details.get("content"), str):  # The message repeats the start that the reply was given.
-            completion = replace(completion, text=text_of(details["content"]))
+            completion = replace(completion, text=text_of(details["content"]), reasoning=None)
         texts = attempt(lambda: self._prompts.render(self.server.nearest(conversation)))
         return self._shown(completion, details, texts, conversation.images)
 

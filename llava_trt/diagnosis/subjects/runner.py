@@ -89,7 +89,7 @@ class Runner:
         """Alone and uncached."""
         query = self._query("logits", case, given or {}, max_new_tokens=budget, **details)
         read = values.Values(self.reference, case).reply
-        return self._ask("reply", query, self.subject.reply, lambda reply: [read(reply)])[0]
+        return self._ask("reply", query, self.subject.reply, lambda reply: [read(reply, budget)])[0]
 
     def text(self, case: Case, reply: Record, sampling: Sampling | None = None) -> Record:
         """By the subject's own detokeniser, if it shows any text."""
@@ -114,7 +114,7 @@ class Runner:
             elif reply is None or isinstance(reply, Answer):
                 yield reply
             else:
-                fields = values.Values(self.reference, case).reply(reply)
+                fields = values.Values(self.reference, case).reply(reply, budget_of(case))
                 yield self._answer(case, budget_of(case), Record(fields))
 
     def _query(self, point: str, case: Case, given: Values, **details: Any) -> Query:

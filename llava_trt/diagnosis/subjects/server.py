@@ -16,6 +16,12 @@ from llava_trt.errors import validated
 from llava_trt.multiple_choice.remote import to_response
 from llava_trt.prompt.conversation import Conversation
 
+_REJOINED = "The server gives a reply's reasoning apart from its content. The two were compared as one text."
+_NO_CONTENT = (
+    "The server gives some finished replies as reasoning alone, so a client that reads the content gets nothing. "
+    "Check that its reasoning parser fits the model."
+)
+
 
 class ServerSubject(Subject):
     options = frozenset(ServerOptions.model_fields)
@@ -39,6 +45,7 @@ class ServerSubject(Subject):
         self.concurrency, self.hints, self.advice = server.options.concurrency, dialect.hints, dialect.advice
         self._prompts: dict[str, PromptIds | None] = {}
         self._lapses: list[str] = []
+        self._notes: set[str] = set()
 
     def nearest(self, conversation: Conversation) -> Conversation:
         return self._server.nearest(conversation)
@@ -66,6 +73,7 @@ class ServerSubject(Subject):
         odds = [(place.chosen.logprob, [token.logprob for token in place.top]) for place in completion.positions]
         return {
             "text": completion.text,
+            "reasoning": completion.reasoning,
             "output_ids": completion.output_ids or None,
             "odds": odds,
             "spelt": list(map(_spelt, completion.positions)),
@@ -79,7 +87,7 @@ class ServerSubject(Subject):
         self._server.close()
 
     def notes(self) -> list[str]:
-        return list(self._server.concessions)
+        return [*self._server.concessions, *sorted(self._notes)]
 
     def gaps(self) -> list[str]:
         return ["streaming"]
@@ -103,6 +111,10 @@ class ServerSubject(Subject):
     def _chat(self, query: Query) -> Completion:
         completion = self._dialect.chat(query.case.conversation(), query.max_new_tokens)
         self._prompts.setdefault(query.case.digest, completion.prompt)
+        if completion.reasoning:
+            self._notes.add(_REJOINED)
+            if completion.finish_reason == "stop" and not completion.text.strip():
+                self._notes.add(_NO_CONTENT)
         return completion
 
 

@@ -1,6 +1,7 @@
 """What a subject shows, checked and put in the form in which the reference's values are stored."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from difflib import SequenceMatcher
 from itertools import accumulate, groupby
 from typing import Any
@@ -8,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from llava_trt.client.completion import PromptIds
+from llava_trt.client.reasoning import rejoined
 from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.recording.failures import Slip
 from llava_trt.diagnosis.recording.input_steps import IMAGE, extras_of, some_patches
 from llava_trt.diagnosis.recording.routes import PER_IMAGE, Flow
+from llava_trt.diagnosis.recording.sides import Unavailable
 from llava_trt.diagnosis.recording.survey import TOP, top_logprobs
+from llava_trt.diagnosis.reference.baseline import recorded_survey
 from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.subjects.protocol import REPLY_VALUES
 from llava_trt.diagnosis.wording import count, encodable, place
@@ -32,6 +36,7 @@ AXES = {
     "logits": ("output tokens", "vocabulary"),
     "output_ids": ("output tokens",),
 }
+_SERVER_VALUES = ("letters", "ran", "spelt", "pieces", "reasoning")
 Fields = dict[str, Any]
 
 
@@ -61,8 +66,8 @@ class Values:
             return [{"positions": list(positions), "logits": array}]
         return [{"values": some_patches(array) if point == "tower_layers" else array}]
 
-    def reply(self, reply: Any) -> Fields:
-        if not isinstance(reply, Mapping) or reply.keys() - {*REPLY_VALUES, "letters", "ran", "spelt", "pieces"}:
+    def reply(self, reply: Any, budget: int) -> Fields:
+        if not isinstance(reply, Mapping) or reply.keys() - {*REPLY_VALUES, *_SERVER_VALUES}:
             raise Slip(f"The subject's reply is {reply!r:.80}. Return a dict with some of: {', '.join(REPLY_VALUES)}.")
         given = {name: value for name, value in reply.items() if value is not None}
         fields = {name: given[name] for name in ("prompt_tokens", "letters", "spelt", "pieces") if name in given}
@@ -70,6 +75,8 @@ class Values:
             fields["text"] = encodable(str(given["text"]))
         if "output_ids" in given:
             fields["token_ids"] = self._token_ids("output_ids", given["output_ids"])
+        if "reasoning" in given:
+            fields["text"] = rejoined(given["reasoning"], fields["text"], self._uncut(fields.get("token_ids"), budget))
         if "ran" in given:
             fields["ran"] = self.prompt(given["ran"])["token_ids"]
         if "logits" in given:
@@ -102,6 +109,15 @@ class Values:
                 token_ids = with_hidden_rows(token_ids, shown.hidden_rows, expected["token_ids"])
             borrowed = extras_of(expected)  # No other engine says what its positions and masks come from.
         return {"token_ids": token_ids, "spans": list(map(list, image_spans(token_ids, IMAGE))), **borrowed}
+
+    def _uncut(self, token_ids: Sequence[int] | None, budget: int) -> str:
+        """The reference's text for these tokens or, where they are not shown, its own reply."""
+        if token_ids:
+            return self._reference.text_of(token_ids) or ""
+        with suppress(Unavailable):
+            label = "Recording the reference's reply"
+            return recorded_survey(self._reference.side, [self._case], lambda _: budget, label)[self._case].text
+        return ""
 
     def _token_ids(self, name: str, value: Any) -> list[int]:
         array = np.asarray(value)
