@@ -18,15 +18,16 @@ _MOST_MASS = 1.05
 
 
 @contextmanager
-def reading(reply: Any, what: str = "a completion") -> Iterator[None]:
+def reading(what: str = "a completion") -> Iterator[None]:
+    """The reply is not quoted, since it may repeat the request."""
     try:
         yield
     except MALFORMED:
-        raise RequestFailed(f"the reply is not {what}: {str(reply)[:200]!a}") from None
+        raise RequestFailed(f"the reply is not {what}") from None
 
 
 def read_chat(reply: Any) -> Completion:
-    with reading(reply, "a chat completion"):
+    with reading("a chat completion"):
         choice = reply["choices"][0]
         content = choice["message"].get("content") or ""
         text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
@@ -52,20 +53,19 @@ def read_text_completion(reply: Any) -> Completion:
             rivals = [{"token": rival, "logprob": logprob if rival == text else value} for rival, value in top.items()]
             yield {"token": text, "logprob": logprob, "top_logprobs": rivals}
 
-    with reading(reply):
+    with reading():
         return read_choice(reply, reply["choices"][0]["text"], read_positions(entries))
 
 
 def read_choice(reply: Any, text: Any, positions: tuple[Position, ...]) -> Completion:
     choice = reply["choices"][0]
     prompt_tokens = (reply.get("usage") or {}).get("prompt_tokens")
-    reason = finish_reason(choice.get("finish_reason"), choice.get("error") or choice)
-    return Completion(text_of(text), reason, whole_number(prompt_tokens), positions)
+    return Completion(text_of(text), finish_reason(choice.get("finish_reason")), whole_number(prompt_tokens), positions)
 
 
-def finish_reason(reason: Any, details: Any) -> str:
+def finish_reason(reason: Any) -> str:
     if reason in ("error", "abort"):
-        raise RequestFailed(f"the server gave up on the reply: {str(details)[:200]!a}")
+        raise RequestFailed(f"the server gave up on the reply, with the reason {reason}")
     return text_of(str(reason or "stop"))
 
 

@@ -1,11 +1,14 @@
-"""The real llama.cpp, as `make test-peers` builds it."""
+"""The real engines, as `make test-peers` installs them. Set LLAVA_TRT_TEST_TRACES to keep the reference's traces."""
 
+import os
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+import llava_trt
+from llava_trt.client.completion import IMAGE
 from llava_trt.cores import usable_cores
 
 EVAL = Path(__file__).parents[2] / "eval"
@@ -33,3 +36,21 @@ def llama_server(build, kind="f16", exact_prompt=False):
     files = map(str, (gguf(kind), build / "llama-server", gguf("mmproj")))
     with launcher.llama_server(*files, usable_cores(), flags) as url:
         yield url
+
+
+@pytest.fixture(scope="module")
+def reference():
+    with llava_trt.load(MODEL, backend="hf", tiling=False) as model:
+        yield model.pipeline
+
+
+def ids_of(reference, conversation):
+    layouts = [reference.preprocess(reference.image(image)).layout for image in conversation.images]
+    prompt = reference.prompt(conversation, layouts)
+    rows = {at for span in prompt.image_spans for at in range(*span)}
+    return [IMAGE if at in rows else token for at, token in enumerate(prompt.token_ids)]
+
+
+@pytest.fixture(scope="session")
+def traces(tmp_path_factory):
+    return os.environ.get("LLAVA_TRT_TEST_TRACES") or tmp_path_factory.mktemp("traces")

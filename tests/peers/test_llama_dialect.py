@@ -1,29 +1,15 @@
 import numpy as np
 import pytest
 
-import llava_trt
 from llava_trt.client.completion import IMAGE
 from llava_trt.client.dialects import dialect_of
 from llava_trt.client.server import Server
 from llava_trt.numerics.metrics import log_softmax
 from tests.client.test_llama_server import ROWS, changes, check_one_tile_build
-from tests.peers.conftest import EXACT, MODEL, ONE_TILE, STOCK, llama_server
+from tests.peers.conftest import EXACT, ONE_TILE, STOCK, ids_of, llama_server
 from tests.stand_ins.recordings import FIRST, STARTED, TEXT, TWO_IMAGES, recording
 
 pytestmark = pytest.mark.peers
-
-
-@pytest.fixture(scope="module")
-def reference():
-    with llava_trt.load(MODEL, backend="hf", tiling=False) as model:
-        yield model.pipeline
-
-
-def ids_of(reference, conversation):
-    layouts = [reference.preprocess(reference.image(image)).layout for image in conversation.images]
-    prompt = reference.prompt(conversation, layouts)
-    rows = {at for span in prompt.image_spans for at in range(*span)}
-    return [IMAGE if at in rows else token for at, token in enumerate(prompt.token_ids)]
 
 
 def test_the_recording_is_what_the_real_server_answers(reference):

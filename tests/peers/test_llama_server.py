@@ -1,6 +1,5 @@
-"""llama-server by its URL, on SmolVLM-256M and MMBench. Set LLAVA_TRT_TEST_TRACES to keep the reference's traces."""
+"""llama-server by its URL, on SmolVLM-256M and MMBench."""
 
-import os
 from contextlib import contextmanager
 
 import httpx2
@@ -18,11 +17,6 @@ QUESTIONS = "questions/mmbench_dev_en_circular.tsv"
 OWN_FAULTS = {"image", "preprocess"}
 OPENAI_FIELDS = {"model", "messages", "temperature", "max_tokens", "logprobs", "top_logprobs"}
 CONTINUING = {"continue_final_message", "add_generation_prompt"}
-
-
-@pytest.fixture(scope="module")
-def traces(tmp_path_factory):
-    return os.environ.get("LLAVA_TRT_TEST_TRACES") or tmp_path_factory.mktemp("traces")
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ class LlamaPrompts:
     def render(self, conversation: Conversation) -> list[str]:
         """The texts before, between and after the images."""
         reply = self._post("/apply-template", chat_request(conversation))
-        with reading(reply, "a prompt"):
+        with reading("a prompt"):
             return text_of(reply["prompt"]).split(self.marker)
 
     def spell(self, around: list[list[int]]) -> list[str]:
@@ -67,7 +67,7 @@ class LlamaPrompts:
         if image.digest not in self._markups:
             prompt = {"prompt_string": self.marker, "multimodal_data": [base64.b64encode(image.data).decode()]}
             reply = self._post("/completion", {"prompt": prompt, "n_predict": 1})
-            with reading(reply):
+            with reading():
                 ran, count = text_of(reply["prompt"]), whole_number(reply["tokens_evaluated"]) or 0
             self._learn(image, [self._start()], Text((), ""), ran, count)
         return self._markups[image.digest]
@@ -87,7 +87,7 @@ class LlamaPrompts:
 
     def _spell(self, ids: list[int]) -> str:
         reply = self._post("/detokenize", {"tokens": ids})
-        with reading(reply, "a text"):
+        with reading("a text"):
             text = text_of(reply["content"])
         # A SentencePiece vocabulary puts a space before each text by itself.
         bare = text.removeprefix(" ")
@@ -95,7 +95,7 @@ class LlamaPrompts:
 
     def _ask_tokens(self, text: str, add_special: bool = False) -> Text:
         reply = self._post("/tokenize", {"content": text, "add_special": add_special, "with_pieces": True})
-        with reading(reply, "a list of tokens"):
+        with reading("a list of tokens"):
             pieces = [token["piece"] for token in reply["tokens"]]
             data = b"".join(piece.encode() if isinstance(piece, str) else bytes(list(piece)) for piece in pieces)
             if (ids := token_ids([token["id"] for token in reply["tokens"]])) is None:

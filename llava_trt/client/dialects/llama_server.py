@@ -74,7 +74,7 @@ class LlamaServer(Dialect):
         reply = self.server.request(
             "/completion", self.server.named({"prompt": prompt, "return_tokens": True, **settings})
         )
-        with reading(reply):
+        with reading():
             reason = "length" if reply["stop_type"] == "limit" else "stop"
             positions = read_positions(lambda: reply["completion_probabilities"])
             return Completion(

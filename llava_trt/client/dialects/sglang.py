@@ -119,7 +119,7 @@ class SGLang(Dialect):
         Only the prompt's end is asked for, since the logits of every row might not fit in the server's memory.
         """
         reply = self._generate(recorded, [image], 1, added_rows)
-        with reading(reply, "the odds over a prompt"):
+        with reading("the odds over a prompt"):
             ran = [token for _, token, _ in reply["meta_info"]["input_token_logprobs"]]
             changed = [at for at, (one, other) in enumerate(zip(recorded, ran, strict=True)) if one != other]
             # It also blanks the vocabulary's last id, but that comes in no run.
@@ -141,9 +141,9 @@ class SGLang(Dialect):
         return self.server.request("/generate", body)
 
     def _read(self, reply: Any, images: Sequence[ImageFile], prompt_odds: bool) -> Completion:
-        with reading(reply):
+        with reading():
             about = reply["meta_info"]
-            reason = finish_reason(about["finish_reason"]["type"], about["finish_reason"])
+            reason = finish_reason(about["finish_reason"]["type"])
             positions = _positions(about)
             completion = Completion(text_of(reply["text"]), reason, whole_number(about["prompt_tokens"]), positions)
         completion = self._with_prompt(completion, token_ids(reply.get("prompt_token_ids")) or (), images)

@@ -99,7 +99,7 @@ class Vllm(Dialect):
 
     def _detokenize(self, token_id: int) -> str:
         reply = self.server.request("/detokenize", self.server.named({"tokens": [token_id]}))
-        with reading(reply, "a text"):
+        with reading("a text"):
             return text_of(reply["prompt"])
 
     def _placeholder_for(self, image: ImageFile) -> int:
@@ -127,7 +127,7 @@ class Vllm(Dialect):
                 if error.refused:
                     raise Unsupported(f"{_NO_IMAGES} ({error})") from None
                 raise
-            with reading(reply, "a rendered request"):
+            with reading("a rendered request"):
                 self._defaults = {name: value for name, value in reply["sampling_params"].items() if "penalty" in name}
         return self._defaults
 
@@ -144,7 +144,7 @@ class Vllm(Dialect):
             "output_mode": "text",
         }
         reply = self.server.request("/inference/v1/generate", self.server.named(body))
-        with reading(reply):
+        with reading():
             choice = reply["choices"][0]
             completion = read_choice(reply, choice["text"], read_positions(lambda: choice["logprobs"]["content"]))
         return with_fields(completion, reply, top)

@@ -20,6 +20,7 @@ class Vllm(OpenAi):
         return super().routes() | {
             "/v1/completions": self.completions,
             "/detokenize": lambda body: {"prompt": "".join(map(self.spelling, body["tokens"]))},
+            "/v1/chat/completions/render": self.render,
             "/inference/v1/generate": self.generate,
         }
 
@@ -70,11 +71,19 @@ class Vllm(OpenAi):
             raise Refusal("`prompt_embeds` must be floating-point rows of the model's hidden_size.")
         return rows
 
-    def generate(self, body):
-        """Unlike chat and completions, this route takes no default penalty from generation_config.json."""
+    def check_scale_out(self):
         if not self.images_with_ids:
             message = "Scale-out endpoints are disabled. Restart vllm serve with --enable-scale-out to enable them."
             raise Refusal(message, 403)
+
+    def render(self, body):
+        self.check_scale_out()
+        penalty = self.pipeline.sampling.repetition_penalty
+        return {"sampling_params": {"repetition_penalty": penalty, "max_tokens": body["max_tokens"]}}
+
+    def generate(self, body):
+        """Unlike chat and completions, this route takes no default penalty from generation_config.json."""
+        self.check_scale_out()
         sampling = body["sampling_params"]
         prepared = self.prepare_ids(body["token_ids"], [part["url"] for part in body.get("content_parts", ())])
         tops = sampling.get("logprobs"), sampling.get("prompt_logprobs")
