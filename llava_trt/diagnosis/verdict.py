@@ -26,6 +26,8 @@ class Cause:
     reproduced: list[Index]
     fix: str
     bug: Bug | None = None
+    swapped: bool = True
+    """`restored` comes from a swap of its stages, and not from mending the bug in transformers."""
 
     @property
     def evidence(self) -> str:
@@ -98,10 +100,11 @@ def _with_bugs(causes: list[Cause], bugs: list[Bug], whole: bool) -> list[Cause]
         if not home.stages[1:] and home.stages and not bug.rivals:
             span = list(home.stages)
         alone = len(home.stages) == 1 and sum(holds(home, other) for other in bugs) == 1
-        restored = home.restored if alone else None
+        swapped = alone and home.restored is not None
+        restored = home.restored if swapped else bug.restored if whole else None
         made = [index for index in dict.fromkeys(bug.flips + home.reproduced * alone) if index not in (restored or ())]
         narrowed = replace(home, stage=span[0], stages=in_order(span), restored=restored, reproduced=made)
-        named.append(replace(narrowed, fix=bug.fix, bug=bug))
+        named.append(replace(narrowed, fix=bug.fix, bug=bug, swapped=swapped))
     spans = [cause for cause in causes if cause.stages[1:]]
     others = [cause for cause in causes if cause not in spans and not any(holds(cause, bug) for bug in bugs)]
     telling = [bug for bug in bugs if bug.reproduces.rows >= MOST_ANSWERS * bug.reproduces.of]

@@ -19,7 +19,7 @@ def engines(bench):
         folder = bench.copy(bench.checkpoint("llava"))
         if template:
             path = folder / "chat_template.jinja"
-            path.write_text(" " + path.read_text())
+            path.write_text(path.read_text().replace("ASSISTANT:", " ASSISTANT:"))
         quiz.edit_json(folder / "generation_config.json", "repetition_penalty", 2.0 if penalty else 1.0)
         return bench.engine(folder)
 
@@ -47,9 +47,7 @@ def mended(engines):
 
 
 @pytest.mark.parametrize("kind", ["vllm", "openai"])
-def test_each_cost_is_what_mending_that_fault_alone_brings_back(diagnose, mended, kind, request):
-    if kind == "openai":  # It takes no tokens, so the costs come from the bugs that the search names.
-        request.getfixturevalue("searching")
+def test_each_cost_is_what_mending_that_fault_alone_brings_back(diagnose, mended, kind, searching):
     check_costs(diagnose(kind), mended)
 
 

@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from llava_trt.diagnosis.gate import gate
-from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Measurements
+from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Measurements, Swap
 from llava_trt.diagnosis.report import bugs
 from llava_trt.diagnosis.stages import TABLE
 from llava_trt.diagnosis.verdict import Cause, Judged
@@ -96,10 +96,12 @@ def title(cause: Cause) -> str:
 def cost(found: Measurements, cause: Cause) -> str:
     if not found.flips:
         return "It changed no answer here, and may on other data." if found.answered else "That is unknown."
-    sentences, swap, made = [], found.swaps.get(cause.stage), len(cause.reproduced)
+    sentences, swap, made = [], _swap(found, cause), len(cause.reproduced)
     if cause.restores is not None:
         tried = swap.flips if swap else sum(flip.index in found.followed for flip in found.flips)
         opening = TABLE[cause.stage].swap if len(cause.stages) == 1 else "With transformers' stages in their place"
+        if found.search and not cause.swapped:
+            opening, tried = "With this bug alone mended", len({i for bug in found.search.bugs for i in bug.flips})
         some = "all" if cause.restores == tried > 1 else f"{cause.restores or 'none'} of the"
         answers = "the changed answer" if cause.restores == tried == 1 else f"{some} {count(tried, 'changed answer')}"
         text = f"{opening}, {answers}{' that we tried' * (tried < len(found.flips))}"
@@ -109,12 +111,18 @@ def cost(found: Measurements, cause: Cause) -> str:
                 f", but {len(swap.broken):,} of {swap.agreeing:,} that agreed now differ{'s' * (len(swap.broken) == 1)}"
             )
         sentences += [sentence(text), swap.caveat if swap else ""]
-    if made:
+    if made and sentences and not (swap and swap.caveat):
+        sentences.append(f"It has a part in {count(made, 'more answer')} that another fault changes too.")
+    elif made:
         answers = count(made, "more answer" if sentences else "answer")
         given = "the same bug" if cause.bug else "the engine's values here"
         same = "it" if made == 1 else "them"
         sentences.append(f"It accounts for {answers}: given {given}, transformers changes {same} in the same way.")
     return " ".join(filter(None, sentences)) or "Its share of the changed answers was not measured."
+
+
+def _swap(found: Measurements, cause: Cause) -> Swap | None:
+    return found.swaps.get(cause.stage) if cause.swapped else None
 
 
 def remainder(found: Measurements, judged: Judged) -> str:
@@ -212,7 +220,7 @@ def result(found: Measurements, judged: Judged) -> dict[str, Any]:
 
 
 def _cause(found: Measurements, cause: Cause) -> dict[str, Any]:
-    swap, bug = found.swaps.get(cause.stage), cause.bug
+    swap, bug = _swap(found, cause), cause.bug
     return {
         "stage": cause.stage,
         "stages": list(cause.stages),
