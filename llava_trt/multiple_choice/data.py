@@ -13,7 +13,7 @@ from llava_trt.multiple_choice.circular import with_rotations
 from llava_trt.multiple_choice.images import ImageStore, check_images, image_columns
 from llava_trt.multiple_choice.layouts import as_question, is_open, name_unused, unused_columns
 from llava_trt.multiple_choice.questions import Index, Question, StoredImage, all_rows
-from llava_trt.multiple_choice.records import Record
+from llava_trt.multiple_choice.records import BadRow, Record, sound
 from llava_trt.multiple_choice.rows import read_indices, to_questions
 from llava_trt.multiple_choice.settings import FileOptions
 from llava_trt.multiple_choice.tables import read_records
@@ -26,7 +26,7 @@ Images = tuple[StoredImage, ...]
 
 
 class Table(NamedTuple):
-    records: Iterable[Record]
+    records: Iterable[Record | BadRow]
     folder: Path
     """Where its images' paths start."""
 
@@ -67,7 +67,7 @@ def read_question_file(
 ) -> QuestionFile:
     source, folder = table or open_table(os.fspath(data), file.encoding)
     store = ImageStore(folder) if images else None
-    records, cells, unused = _set_images_aside(map(as_question, source), store)
+    records, cells, unused = _set_images_aside(map(as_question, sound(source)), store)
     kept = [at for at, record in enumerate(records) if not is_open(record)]
     if not kept:
         fix = "Give one with options to choose from." if records else "Add rows under the header."

@@ -15,10 +15,11 @@ _CANDIDATES = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp1252"
 _LONG_ASCII = re.compile(rb"[\x00-\x7f]{80,}")
 _FOREIGN = re.compile(r"[ -~]{0,10}[^\x00-\x7f\ufeff].{0,10}")
 _FIX = "Give its encoding with --encoding, such as cp1252, cp1251, gb18030 or shift_jis, or save it as UTF-8."
+NOT_UTF8 = f"this is not UTF-8, and its encoding is unclear. {_FIX}"
 
 
 def detect_encoding(path: Path, given: str | None = None) -> str:
-    """An encoding in which the whole file decodes. A byte-order mark may still start the text."""
+    """A byte-order mark may still start the text. UTF-8 may have damaged rows, which `undecoded` finds."""
     sample = _without_bulk(path)
     # Valid UTF-8 is no guess, and the library can take a short one for another. UTF-16 can be valid UTF-8 too.
     utf8 = None if 0 in sample[:64] else _decoded(sample, "utf-8")
@@ -32,7 +33,7 @@ def detect_encoding(path: Path, given: str | None = None) -> str:
         return "utf-8"
     match = from_bytes(sample, cp_isolation=_CANDIDATES, preemptive_behaviour=False).best()
     if match is None or (not match.encoding.startswith("utf") and _is_mostly_utf8(sample)):
-        raise UserError(f"{path}, line {_first_bad_line(path)}: this is not UTF-8, and its encoding is unclear. {_FIX}")
+        return "utf-8"
     if not match.encoding.startswith("utf"):
         logger.warning(
             "%s is not UTF-8. Reading it as %s, in which it has %s. If that is wrong, give --encoding.",
@@ -41,6 +42,11 @@ def detect_encoding(path: Path, given: str | None = None) -> str:
             _example(str(match)),
         )
     return match.encoding
+
+
+def undecoded(text: str) -> bool:
+    """Whether text that was read with `surrogateescape` had bytes that did not decode."""
+    return not text.isascii() and bool(re.search("[\udc80-\udcff]", text))
 
 
 def _without_bulk(path: Path) -> bytes:
@@ -64,11 +70,6 @@ def _is_mostly_utf8(sample: bytes) -> bool:
     """Then it is damaged, or joined from two encodings, and any other reading would garble the sound part."""
     plain = len(sample.decode("ascii", "ignore"))
     return len(sample.decode(errors="ignore").encode()) - plain > 0.65 * (len(sample) - plain)
-
-
-def _first_bad_line(path: Path) -> int:
-    with path.open("rb") as file:
-        return next((number for number, line in enumerate(file, 1) if _decoded(line, "utf-8") is None), 1)
 
 
 def _example(text: str) -> str:

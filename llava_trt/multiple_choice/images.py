@@ -29,6 +29,10 @@ _DATA_URL = re.compile(r"data:[^,]{0,100};base64,")
 _EXCEL_CELL_LIMIT = 32767
 
 
+class NoRoomError(UserError):
+    """The machine is at fault, and no row."""
+
+
 def image_columns(record: Record) -> list[str]:
     return [key for key in record.cells if _place_of(key)]
 
@@ -116,7 +120,7 @@ class ImageStore:
             except OSError as error:
                 with suppress(OSError):  # Left for later, closing would fail again, with a traceback.
                     self._spool.close()
-                raise UserError(
+                raise NoRoomError(
                     f"Cannot keep the questions' images in {tempfile.gettempdir()} ({error.strerror}). "
                     "Free some space, or set TMPDIR to another folder."
                 ) from None

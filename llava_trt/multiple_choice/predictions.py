@@ -10,7 +10,7 @@ from llava_trt.multiple_choice.comparison import difference
 from llava_trt.multiple_choice.data import QuestionFile, read_question_file, without_images
 from llava_trt.multiple_choice.layouts import is_open
 from llava_trt.multiple_choice.questions import Response, all_rows
-from llava_trt.multiple_choice.records import Record, as_text
+from llava_trt.multiple_choice.records import Record, as_text, sound
 from llava_trt.multiple_choice.rows import read_indices, to_questions
 from llava_trt.multiple_choice.run import PREDICTIONS_FILE, RECORD_FILE, is_run, read_run
 from llava_trt.multiple_choice.scoring import Results
@@ -45,7 +45,7 @@ def _read_file(path: Path, needs_index: bool, file: FileOptions) -> Results:
         if not (path / PREDICTIONS_FILE).is_file():
             raise UserError(f"{path} holds no run. Give the folder that `eval` wrote, or a prediction file.")
         path /= PREDICTIONS_FILE
-    every = [without_images(record) for record in read_records(path, file.encoding)]
+    every = [without_images(record) for record in sound(read_records(path, file.encoding))]
     if not every:
         raise UserError(f"{path} has no predictions. Add rows under the header.")
     if not (records := [record for record in every if not is_open(record)]):

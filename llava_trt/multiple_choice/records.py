@@ -4,7 +4,7 @@ import datetime
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
@@ -29,8 +29,10 @@ ALIASES = {
 }
 # Under which logs and batch files keep a chat request, or its messages.
 _BODIES = ("request_body", "requestbody", "proxy_server_request")
-REQUEST_KEYS = ("body", "request", *_BODIES, "kwargs", "payload", "input", "messages")
+REQUEST_KEYS = ("body", "request", *_BODIES, "params", "kwargs", "payload", "input", "messages")
 _REQUEST_COLUMNS = {"prompt", "messages", "conversations", "custom_id", *_BODIES}
+_IN_A_REQUEST = {"model", "prompt", "contents", *REQUEST_KEYS}
+_BESIDE_A_REQUEST = {"status", "model", "url", "instructions", "max_output_tokens", "modelparameters"}
 _OPTION_COLUMN = re.compile(r"(?:option|choice)(?!s)_?([a-z]|[01]?\d)", re.ASCII)
 _COMBINING = re.compile("[\u0300-\u036f\u1160-\u11ff\u3099\u309a]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -57,21 +59,25 @@ def is_header(cells: Iterable[Any]) -> bool:
     keys = set(column_keys(cell for cell in cells if isinstance(cell, str) and len(cell) < 100))
     known = {name for name, aliases in ALIASES.items() if keys.intersection(aliases)}
     held = keys.intersection(REQUEST_KEYS)
-    if keys & _REQUEST_COLUMNS or (held and (known or held == keys or "status" in keys)):
+    if keys & _REQUEST_COLUMNS or (held and (known or held == keys or keys & _BESIDE_A_REQUEST)):
         return True
     return bool(known & {"question", "prediction"}) and (len(known) > 1 or "a" in keys)
 
 
 def is_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())
+    if not isinstance(first, Mapping):
+        return False
+    # The Responses API also has items with no role.
+    item = "call_id" in first or first.get("type") in ("reasoning", "item_reference")
+    return item or "role" in first or {"from", "value"} <= first.keys()
 
 
 def holds_request(value: Mapping[str, Any]) -> bool:
     """Such an object is one row, though it can look like a table."""
     inner = [part for key, part in zip(column_keys(value), value.values(), strict=True) if key in REQUEST_KEYS]
     return any(map(is_messages, value.values())) or any(
-        isinstance(part, str) or (isinstance(part, Mapping) and not part.keys().isdisjoint({"model", *REQUEST_KEYS}))
+        isinstance(part, str) or (isinstance(part, Mapping) and not part.keys().isdisjoint(_IN_A_REQUEST))
         for part in inner
     )
 
@@ -120,6 +126,22 @@ class Record:
     def at(self, name: str) -> str:
         column = self.column(name) or name
         return f"{self.place}, column {column.upper() if len(column) == 1 else column}"
+
+
+@dataclass(frozen=True)
+class BadRow:
+    """A row that cannot be read, in a file whose other rows can."""
+
+    place: str
+    message: str
+
+
+def sound(rows: Iterable[Record | BadRow]) -> Iterator[Record]:
+    """For a file that must be whole, as a score depends on every row."""
+    for row in rows:
+        if isinstance(row, BadRow):
+            raise UserError(row.message)
+        yield row
 
 
 def as_text(value: Any) -> str:

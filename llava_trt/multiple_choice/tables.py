@@ -10,8 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from llava_trt.errors import UserError, first_line
-from llava_trt.multiple_choice.encoding import detect_encoding
-from llava_trt.multiple_choice.records import ALIASES, Record, column_keys, holds_request, is_header
+from llava_trt.multiple_choice.encoding import NOT_UTF8, detect_encoding, undecoded
+from llava_trt.multiple_choice.records import (
+    ALIASES,
+    BadRow,
+    Record,
+    column_keys,
+    holds_request,
+    is_header,
+    is_messages,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +33,11 @@ _READ_COLUMNS = {"hint", "context", "category", "conversations", *itertools.chai
 # lmms-eval logs a sample's question and answer under these keys.
 _NESTED = ("doc", "submission", "gpt_eval_score")
 _JSON_START = re.compile(r"\s*+(?://.*+\s*+)*+(?:\{|\[\s*[{\]])")
+_SPREAD_JSON = re.compile(r"\[\s*(?:\{(?!.*\]\s*$)|$)|\{\s*$")
 _FENCE = re.compile(r"```\w*\s*")
 
 
-def read_records(path: Path, encoding: str | None = None) -> Iterator[Record]:
+def read_records(path: Path, encoding: str | None = None) -> Iterator[Record | BadRow]:
     """The format is told from the content, so a wrong extension does no harm."""
     if not path.is_file():
         raise UserError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
@@ -49,9 +58,7 @@ def read_records(path: Path, encoding: str | None = None) -> Iterator[Record]:
     return _delimited(path, _lines(path, encoding), head)
 
 
-def mapping_record(place: str, value: Any, nan_is_absent: bool = False) -> Record:
-    if not isinstance(value, Mapping):
-        raise UserError(f"{place}: expected an object with named fields. Write one object for each row.")
+def mapping_record(place: str, value: Mapping[str, Any], nan_is_absent: bool = False) -> Record:
     layers = [value, *(value[key] for key in _NESTED if isinstance(value.get(key), Mapping))]
     cells: dict[str, Any] = {}
     for layer in reversed(layers):
@@ -61,7 +68,7 @@ def mapping_record(place: str, value: Any, nan_is_absent: bool = False) -> Recor
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
     try:
-        with path.open(encoding=encoding) as file:
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
             first = file.readline().lstrip("\ufeff")
             if not _FENCE.fullmatch(first):
                 yield first
@@ -73,7 +80,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
         raise UserError(f"Cannot read {path} as {encoding}: {first_line(error)}. Save it as UTF-8.") from None
 
 
-def _delimited(path: Path, lines: Iterable[str], head: list[str]) -> Iterator[Record]:
+def _delimited(path: Path, lines: Iterable[str], head: list[str]) -> Iterator[Record | BadRow]:
     csv.field_size_limit(2**31 - 1)
     for skipped, line in enumerate(head):
         splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _SEPARATORS}
@@ -81,12 +88,16 @@ def _delimited(path: Path, lines: Iterable[str], head: list[str]) -> Iterator[Re
         if is_header(splits[separator]):
             body = itertools.islice(lines, skipped, None)
             return _under_header(path, _split(path, body, separator, f"{separator} " in line, skipped))
+    if any(line.startswith('{"') for line in head):  # A log can start with a banner, or in the middle of a row.
+        return _json(path, lines)
+    if garbled := next((number for number, line in enumerate(head, 1) if undecoded(line)), None):
+        raise UserError(f"{path}, line {garbled}: {NOT_UTF8}")
     raise UserError(f"{path} {_NO_HEADER}")
 
 
 def _split(
     path: Path, lines: Iterable[str], separator: str, padded: bool, skipped: int
-) -> Iterator[tuple[int, list[str]]]:
+) -> Iterator[tuple[int, list[str] | BadRow]]:
     """Rows are numbered as a spreadsheet shows them, whatever line breaks their cells hold."""
     taken: list[str] = []
 
@@ -99,6 +110,7 @@ def _split(
     width = 0
     for number in itertools.count(skipped + 1):
         taken.clear()
+        place, line = f"{path}, row {number}", skipped + reader.line_num + 1
         try:
             cells = next(reader)
         except StopIteration:
@@ -107,35 +119,46 @@ def _split(
             # A file joined by hand quotes nothing, yet a cell may start with a quotation.
             cells = taken[0].rstrip("\n").split(separator)
             if len(taken) > 1 or len(cells) != width or any(cell.count('"') % 2 for cell in cells if cell[:1] == '"'):
-                raise UserError(
-                    f"{path}, row {number}: a cell's quotes do not pair up, or the file is cut short. "
+                problem = (
+                    f"{place}: a cell's quotes do not pair up, or the file is cut short. "
                     "Put a cell that holds quotes inside quotes, and double the inner ones."
-                ) from None
+                )
+                if len(taken) > 1:  # Nothing tells how many rows the open quote swallowed.
+                    raise UserError(problem) from None
+                yield number, BadRow(place, problem)
+                continue
         width = width or len(cells)
-        yield number, cells
+        yield number, BadRow(place, f"{path}, line {line}: {NOT_UTF8}") if any(map(undecoded, taken)) else cells
 
 
-def _under_header(path: Path, rows: Iterator[tuple[int, Sequence[Any]]]) -> Iterator[Record]:
+def _under_header(path: Path, rows: Iterator[tuple[int, Sequence[Any] | BadRow]]) -> Iterator[Record | BadRow]:
     header_row, header = next(rows)
+    if isinstance(header, BadRow):
+        raise UserError(header.message)
     keys = column_keys(header)
     for at, key in enumerate(keys):
         if key in keys[:at] and (len(key) == 1 or key in _READ_COLUMNS or key.startswith("image")):
             raise UserError(f"{path}, row {header_row}: two columns are named {header[at]!r}. Remove or rename one.")
     named = max(at for at, key in enumerate(keys) if key) + 1
     for number, cells in rows:
+        if isinstance(cells, BadRow):
+            yield cells
+            continue
         filled = [at for at, cell in enumerate(cells) if cell != "" and not str(cell).isspace()]
         if not filled or (column_keys(cells[:1]) == keys[:1] and column_keys(cells) == keys):
             continue
         place = f"{path}, row {number}"
         if len(cells) > len(keys) and filled[-1] >= named:
-            raise UserError(
+            yield BadRow(
+                place,
                 f"{place}, column {filled[-1] + 1}: the row has more cells than the header. "
-                "Put quotes around a cell that holds the separator."
+                "Put quotes around a cell that holds the separator.",
             )
-        yield Record(place, dict(itertools.zip_longest(keys, cells[: len(keys)])))
+        else:
+            yield Record(place, dict(itertools.zip_longest(keys, cells[: len(keys)])))
 
 
-def _workbook(path: Path) -> Iterator[Record]:
+def _workbook(path: Path) -> Iterator[Record | BadRow]:
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     tables = {}
@@ -155,34 +178,61 @@ def _workbook(path: Path) -> Iterator[Record]:
     return _under_header(path, iter(*tables.values()))
 
 
-def _json(path: Path, lines: Iterable[str]) -> Iterator[Record]:
+def _json(path: Path, lines: Iterable[str]) -> Iterator[Record | BadRow]:
     """One object a line. An array, or objects spread over lines, are read whole."""
     numbered = enumerate(("\n" if line.lstrip().startswith("//") else line for line in lines), 1)
-    # Decimals stay as they were written: the option 1.50 is not 1.5.
-    decoder = json.JSONDecoder(parse_float=str)
     for number, line in numbered:
         text = line.lstrip()
-        if text.startswith("[") or text.strip() == "{":
+        if _SPREAD_JSON.match(text):
             text += "".join(rest for _, rest in numbered)
-        at = 0
-        while at < len(text):
-            try:
-                value, end = decoder.raw_decode(text, at)
-            except (ValueError, RecursionError) as error:
-                where = number + getattr(error, "lineno", 1) - 1 if "\n" in text.strip() else number
-                problem = getattr(error, "msg", None) or first_line(error)
-                raise UserError(f"{path}, line {where}: invalid JSON ({problem}). Correct that line.") from None
+        try:
+            values = _json_values(path, number, text)
+        except UserError as error:
+            if "\n" in text.strip():  # Nothing tells where the next row starts.
+                raise
+            yield BadRow(f"{path}, row {number}", str(error))
+            continue
+        for start, value in values:
             if (items := _rows_inside(value)) is not None:
-                yield from (mapping_record(f"{path}, row {row}", item) for row, item in enumerate(items, 1))
+                yield from (_json_row(f"{path}, row {row}", item) for row, item in enumerate(items, 1))
             else:
-                yield mapping_record(f"{path}, row {number + text.count(chr(10), 0, at)}", value)
-            at = len(text) - len(text[end:].lstrip(", \t\n"))
+                yield _json_row(f"{path}, row {start}", value)
+
+
+def _json_values(path: Path, number: int, text: str) -> list[tuple[int, Any]]:
+    """Each with the line that it starts on. `text` starts on line `number`."""
+    if undecoded(text):
+        where = next(at for at, line in enumerate(text.split("\n"), number) if undecoded(line))
+        raise UserError(f"{path}, line {where}: {NOT_UTF8}")
+    # Decimals stay as they were written: the option 1.50 is not 1.5.
+    decoder = json.JSONDecoder(parse_float=str)
+    values, at = [], 0
+    while at < len(text):
+        try:
+            value, end = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            where = number + getattr(error, "lineno", 1) - 1 if "\n" in text.strip() else number
+            problem = getattr(error, "msg", None) or first_line(error)
+            raise UserError(f"{path}, line {where}: invalid JSON ({problem}). Correct that line.") from None
+        values.append((number + text.count("\n", 0, at), value))
+        at = len(text) - len(text[end:].lstrip(", \t\n"))
+    return values
+
+
+def _json_row(place: str, value: Any) -> Record | BadRow:
+    if isinstance(value, Mapping) or _is_chat(value):
+        return mapping_record(place, {"messages": value} if isinstance(value, list) else value)
+    return BadRow(place, f"{place}: expected an object with named fields. Write one object for each row.")
+
+
+def _is_chat(value: Any) -> bool:
+    return is_messages(value) and "content" in value[0]
 
 
 def _rows_inside(value: Any) -> list[Any] | None:
     """The rows of a JSON value that is a whole table, in any of pandas's layouts or under one key."""
     if not isinstance(value, dict):
-        return value if isinstance(value, list) else None
+        return value if isinstance(value, list) and not _is_chat(value) else None
     if holds_request(value):
         return None
     parts = list(value.values())
@@ -195,7 +245,8 @@ def _rows_inside(value: Any) -> list[Any] | None:
     if isinstance(names, list) and isinstance(rows, list):
         return [dict(zip(map(str, names), row, strict=False)) if isinstance(row, list) else row for row in rows]
     tables = [part for part in parts if isinstance(part, list) and part and isinstance(part[0], dict)]
-    return tables[0] if len(tables) == 1 and _READ_COLUMNS.isdisjoint(column_keys(value)) else None
+    is_row = not {"prompt", "messages", "contents", *_READ_COLUMNS}.isdisjoint(column_keys(value))
+    return tables[0] if len(tables) == 1 and not is_row else None
 
 
 def _parquet(path: Path) -> Iterator[Record]:

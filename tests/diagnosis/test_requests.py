@@ -42,7 +42,7 @@ TURNS = [
     ("assistant", ["A cat."]),
     ("user", ["And this?", DOG]),
 ]
-BODY = {"model": "m", "messages": MESSAGES, "max_tokens": 7, "temperature": 0.7, "top_p": 1.0, "stream": True}
+BODY = {"model": "m", "messages": MESSAGES, "max_tokens": 7, "temperature": 0.7, "top_p": 1.0, "stream": False}
 SETTINGS = {"max_tokens": 7, "temperature": 0.7}
 REPLY = {"choices": [{"message": {"role": "assistant", "content": "A dog."}}]}
 LOGS = {
@@ -115,7 +115,7 @@ def test_a_logged_request_is_the_same_in_every_layout_however_it_is_saved(read, 
         assert [(turns(case), case.max_new_tokens) for case in requests.cases] == [(TURNS, 7)] * 2, saved
         assert len({case.index for case in requests.cases}) == 2
         (note,) = requests.notes
-        assert note.endswith("set aside: temperature (in 2).")
+        assert note.endswith("temperature (in 2) and reasoning_content (in 2).")
 
 
 @pytest.mark.parametrize("saved", SAVED)
@@ -151,7 +151,7 @@ def test_other_tools_layouts(read):
 
 def test_what_is_left_out_or_cut_is_said(read):
     rows = [
-        {"body": {"model": "m", "input": "to embed"}},
+        {"body": {"model": "text-embedding-3-small", "input": "to embed"}},
         {"messages": [user("Hi"), {"role": "tool", "content": "4"}]},
         {"messages": [user({"type": "input_audio"})]},
         {"messages": [user("Hi"), {"role": "assistant", "content": "Hello"}], "max_completion_tokens": 900},
@@ -160,6 +160,7 @@ def test_what_is_left_out_or_cut_is_said(read):
     requests = read(rows, limit=1)
 
     assert [(case.index, case.max_new_tokens, turns(case)) for case in requests.cases] == [(4, 128, [("user", ["Hi"])])]
+    assert requests.left_out == 2
     said = " ".join(requests.notes)
     for words in ("cut to 128", "logged reply", "no chat request: row 1", "tool call: row 2", "'input_audio': row 3"):
         assert words in said
@@ -175,8 +176,8 @@ def test_what_is_left_out_or_cut_is_said(read):
         ([{"messages": [user("Hi")], "image": "../outside.png"}], {}, "lies outside"),
         ([{"messages": [user({"type": "image"}, "Hi")]}], {}, "1 image part with no source, and the row has 0"),
         ([{"messages": [{"role": "robot", "content": "Hi"}]}], {}, "row 1: Message 1 has the role 'robot'"),
-        ([{**BODY, "max_tokens": "many"}], {}, "row 1: max_tokens is 'many'"),
-        ([{"prompt": "Hi"}, {"prompt": " "}], {}, "row 2, column prompt: the prompt is missing"),
+        ([{**BODY, "max_tokens": "many"}], {}, "row 1 holds a value of max_tokens that is not a whole number"),
+        ([{"prompt": " "}], {}, "row 1 holds an empty prompt"),
         ([{"prompt": "Hi", "image": "cta.png"}], {}, "'cta.png' is not base64"),
         ([{"custom_id": "r", "response": {"body": REPLY}}], {}, "no request that can be asked"),
         ([BODY], {"rotate": True}, "--rotate needs questions with options"),

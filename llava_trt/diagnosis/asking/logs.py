@@ -1,149 +1,142 @@
-"""A chat request inside a row of a gateway's log or a batch file."""
+"""The request inside a row of a gateway's log, a batch file or a file of open prompts."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from llava_trt.diagnosis.wording import encodable
-from llava_trt.errors import UserError
-from llava_trt.multiple_choice.lists import as_mapping
-from llava_trt.multiple_choice.records import REQUEST_KEYS, Record, as_index, is_messages
+from llava_trt.diagnosis.asking.fields import Fields, decoded, is_json, is_reply, spelt, walk
+from llava_trt.diagnosis.asking.logged_settings import is_setting
+from llava_trt.diagnosis.asking.unaskable import NoRequest, Unaskable, unaskable_as
+from llava_trt.multiple_choice.images import used_image_columns
+from llava_trt.multiple_choice.records import REQUEST_KEYS, Record, is_messages
 
+PROMPTS = ("prompt", "question", "text")
 # A gateway's own copy of the messages comes last, since the request beside it has the settings too.
 _HOLDERS = (*REQUEST_KEYS, "conversations", "prompt")
 _MAY_BE_TEXT = ("input", "prompt")
 _DEEPEST = 3
-_ROLES = {"human": "user", "gpt": "assistant"}
-LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
-# What can change a reply and is not applied, with the values that ask for nothing beside 0 and an empty one.
-SETTINGS: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("top_p", "n", "best_of", "repetition_penalty", "repeat_penalty", "length_penalty"), (1,)),
-    **dict.fromkeys(("top_k", "seed"), (-1,)),
-    **dict.fromkeys(("temperature", "min_p", "presence_penalty", "frequency_penalty", "logit_bias"), ()),
-    **dict.fromkeys(("stop", "stop_sequences", "stop_token_ids", "min_tokens", "ignore_eos", "bad_words"), ()),
-    **dict.fromkeys(("structured_outputs", "guided_choice", "guided_json", "guided_regex", "grammar"), ()),
-    **dict.fromkeys(("tools", "functions", "use_beam_search", "reasoning_effort", "previous_response_id"), ()),
-    **dict.fromkeys(("chat_template", "chat_template_kwargs", "mm_processor_kwargs", "options"), ()),
-    "response_format": ({"type": "text"},),
-}
-
-Body = dict[str, Any]
+_CHAT_AS_TEXT = re.compile(r"""["'](role|messages|input|model)["']\s*:""")
+_ROUTE_KEYS = ("url", "path", "endpoint", "route", "call_type")
+# A path's end, or LiteLLM's name for the call.
+_OTHER_ROUTE = re.compile(
+    r"/(embed(dings?)?|moderations|rerank|score|tokenize|count_tokens|audio/(speech|transcriptions|translations)"
+    r"|images/(generations|edits|variations))/?(\?|$)"
+    r"|^a?(embedding|moderation|rerank|transcription|speech|image_generation|image_edit)$"
+)
+_COMPLETIONS_ROUTE = re.compile(r"(?<!/chat)/completions?/?(\?|$)|^a?text_completion$")
+_SIGN_OF_A_REQUEST = re.compile(r"(\w+_)?(messages|conversations?|contents|prompts?|inputs?|instruction|question)")
 
 
-class Unaskable(Exception):
-    """A sound request of a kind that a diagnosis cannot make. The message says what it holds."""
+class Logged(NamedTuple):
+    turns: list[Any]
+    fields: Fields
+    """The request's other fields."""
+    around: Fields
+    """What a gateway wrote beside it."""
+    open_prompt: bool = False
 
 
-class Chat(NamedTuple):
-    messages: list[dict[str, Any]]
-    """As `to_conversation` takes them, with every image part bare."""
-    sources: list[Any]
-    """Of each image part, in order. None where the row's own images fill it."""
-    settings: list[str]
-    """Those that are set aside."""
-    had_reply: bool
+class _Layer(NamedTuple):
+    fields: Fields
+    around: Fields
+
+    def request(self, turns: list[Any], *read: str | None, open_prompt: bool = False) -> Logged:
+        beside = {key: value for key, value in self.around.items() if is_setting(key)}
+        fields = {key: value for key, value in (beside | self.fields).items() if key not in read}
+        around = {key: value for key, value in self.around.items() if key not in _HOLDERS}
+        return Logged(turns, fields, around, open_prompt)
 
 
-def find_request(record: Record) -> Body | None:
-    """The request's fields, with its turns under "messages"."""
-    cells = dict(record.cells)
-    # A table made by flattening JSON has a column for each field, such as `body.messages`.
-    if prefix := next((key.removesuffix("messages") for key in cells if key.endswith("_messages")), None):
-        cells |= {key.removeprefix(prefix): cells[key] for key in cells if key.startswith(prefix)}
-    return _within(cells, record, _DEEPEST)
-
-
-def _within(fields: Mapping[str, Any], record: Record, depth: int) -> Body | None:
-    spelt = {str(key).replace("_", "").lower(): value for key, value in fields.items()}
-    for key in _HOLDERS:
-        value = _decoded(spelt.get(key.replace("_", "")))
-        if is_messages(value):
-            beside = [_decoded(fields.get(name)) for name in ("model_parameters", "extra_body")]
-            more = {name: item for part in beside if isinstance(part, Mapping) for name, item in part.items()}
-            return {**more, **fields, "messages": value}
-        if isinstance(value, Mapping) and depth and (body := _within(value, record, depth - 1)):
-            return body
-        damaged = isinstance(value, str) and value.lstrip().startswith(("[", "{")) and key not in _MAY_BE_TEXT
-        if damaged or (key == "messages" and not record.is_absent(value) and value not in ([], {})):
-            raise UserError(
-                f"{record.place}: {key} is not a whole request or list of messages. A spreadsheet cuts a cell at "
-                "32,767 characters, and a gateway may cut its log too. Use the original JSONL file."
-            )
-    return None
-
-
-def _decoded(value: Any) -> Any:
-    """A table's cell holds JSON as text, and so do some logs."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError):
-            return as_mapping(value.strip())
-    return value
-
-
-def read_chat(body: Body) -> Chat:
+def find_request(record: Record) -> Logged:
     """Raises `Unaskable`."""
-    sources: list[Any] = []
-    settings = [name for name, idle in SETTINGS.items() if (value := _plain(body.get(name))) and value not in idle]
+    layers = list(_layers(_unflattened(record), {}, _DEEPEST))
+    routes = [route for layer in layers for key in _ROUTE_KEYS if isinstance(route := layer.fields.get(key), str)]
+    if any(map(_OTHER_ROUTE.search, routes)):
+        raise NoRequest
+    for layer in layers:
+        _check_whole(layer.fields, record.place)
+    for layer in layers:
+        if key := next((key for key in _HOLDERS if is_messages(layer.fields.get(key))), None):
+            return layer.request(layer.fields[key], key)
+    if any(map(_COMPLETIONS_ROUTE.search, routes)):
+        raise Unaskable("a request for the completions route, which has no chat template")
+    *bodies, row = layers
+    if found := _open_prompt(record, row) or next(filter(None, map(_text_request, [*bodies, row])), None):
+        return found
+    keys = (inner for key, value in row.fields.items() if not is_reply(key) for inner, _ in walk(key, value))
+    if any(map(_SIGN_OF_A_REQUEST.fullmatch, keys)) or any(map(is_messages, row.fields.values())):
+        raise Unaskable("a request in a layout that is not read")
+    if any(map(record.column, PROMPTS)) or "messages" in record.cells or used_image_columns(record):
+        raise Unaskable("an empty prompt")
+    raise NoRequest
 
-    def part(given: Any) -> Any:
-        kind = given.get("type") if isinstance(given, Mapping) else None
-        if kind in ("text", "input_text", "output_text"):
-            return {"type": "text", "text": _text(given.get("text"))}
-        if kind not in ("image", "image_url", "input_image"):
-            if isinstance(kind, str):
-                raise Unaskable(f"a part of type {kind!r:.30}")
-            return _text(given)
-        source = next(filter(None, map(given.get, ("image_url", "image", "url", "path", "base64", "source"))), None)
-        inner = source if isinstance(source, Mapping) else given
-        if inner.get("file_id"):
-            raise Unaskable("an image that is kept on the provider's side")
-        settings.extend(["detail"] * (inner.get("detail") == "low" and "detail" not in settings))
-        sources.append(
-            next(filter(None, map(source.get, ("url", "data", "bytes", "path"))), "") if inner is source else source
+
+def has_choices(record: Record) -> bool:
+    """Ollama's `options` are settings."""
+    options = decoded(record.value("options"))
+    settings = isinstance(options, Mapping) and "a" not in spelt(options)
+    return record.value("a") is not None or not (options is None or settings)
+
+
+def _unflattened(record: Record) -> Fields:
+    """A table made by flattening JSON has a column for each field, such as `body.messages`."""
+    cells = {key: value for key, value in record.cells.items() if not record.is_absent(value)}
+    held = (key for key, value in cells.items() if key.endswith("_messages") and (is_json(value) or is_messages(value)))
+    if "messages" in cells or not (prefix := next(held, "").removesuffix("messages")):
+        return cells
+    body = {key.removeprefix(prefix): cells.pop(key) for key in list(cells) if key.startswith(prefix)}
+    return {**cells, "body": body}
+
+
+def _layers(given: Mapping[str, Any], around: Fields, depth: int) -> Iterator[_Layer]:
+    """Each object that could be the request, the innermost first."""
+    fields = spelt(given)
+    fields |= {key: decoded(value) for key, value in fields.items() if _is_serialised(key, value)}
+    for key in _HOLDERS:
+        if depth and isinstance(fields.get(key), Mapping):
+            yield from _layers(fields[key], around | fields, depth - 1)
+    yield _Layer(fields, around)
+
+
+def _is_serialised(key: str, value: Any) -> bool:
+    """A prompt may start with a bracket too."""
+    return key in _HOLDERS and is_json(value) and (key not in _MAY_BE_TEXT or bool(_CHAT_AS_TEXT.search(value, 0, 200)))
+
+
+def _check_whole(fields: Fields, place: str) -> None:
+    if key := next((key for key, value in fields.items() if _is_serialised(key, value)), None):
+        raise Unaskable(
+            "a request that is cut short",
+            f"{place}: {key} is not a whole request or list of messages. A spreadsheet cuts a cell at 32,767 "
+            "characters, and a gateway may cut its log too. Use the original JSONL file.",
         )
-        return {"type": "image"}
-
-    def message(turn: Any) -> Any:
-        if not isinstance(turn, Mapping):
-            return turn
-        role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-        calls = turn.get("tool_calls") or turn.get("function_call") or turn.get("call_id")
-        if calls or role in ("tool", "function"):
-            raise Unaskable("a tool call")
-        content = "" if content is None and role == "assistant" else content
-        parts = list(map(part, content)) if isinstance(content, list) else _text(content)
-        return {"role": _ROLES.get(str(role), role), "content": parts}
-
-    given = (body.get(name) for name in ("system", "system_prompt", "instructions"))
-    system = [{"role": "system", "content": text} for text in given if isinstance(text, str | list) and text]
-    turns = list(body["messages"])
-    last = turns[-1].get("role", turns[-1].get("from")) if isinstance(turns[-1], Mapping) else None
-    continues = _plain(body.get("continue_final_message"))
-    had_reply = last in ("assistant", "gpt") and len(turns) > 1 and not continues
-    return Chat(list(map(message, [*system[:1], *turns[: len(turns) - had_reply]])), sources, settings, had_reply)
 
 
-def reply_limit(body: Body) -> int | None:
-    """llama.cpp takes -1 for no limit."""
-    name = next((name for name in LIMITS if _plain(body.get(name))), None)
-    limit = name and as_index(body[name])
-    if isinstance(limit, str):
-        raise UserError(f"{name} is {limit!r:.40}. Give a whole number of tokens.")
-    return limit if limit and limit > 0 else None
+def _open_prompt(record: Record, row: _Layer) -> Logged | None:
+    column = next(filter(None, map(record.column, PROMPTS)), None)
+    # In the Responses API, `text` and `prompt` are settings.
+    if column is None or isinstance(record.cells[column], Mapping) or (column == "text" and "input" in row.fields):
+        return None
+    if record.value(column) is None and not used_image_columns(record):
+        return None
+    if has_choices(record):
+        raise Unaskable(
+            "options to choose from",
+            f"{record.place} has options, and the first rows have none. Give each kind its own file.",
+        )
+    hint = next((key for key in ("hint", "context") if not isinstance(record.value(key), list | dict | None)), None)
+    with unaskable_as("a prompt that is not text"):
+        text = "\n".join(filter(None, [hint and record.text(hint), record.text(column)]))
+    return row.request([{"role": "user", "content": text}], column, hint, open_prompt=True)
 
 
-def _text(value: Any) -> Any:
-    if value == "redacted-by-litellm":
-        raise Unaskable("text that the gateway redacted")
-    return encodable(value) if isinstance(value, str) else value
-
-
-def _plain(value: Any) -> Any:
-    """A setting as JSON has it, however a table spelt it."""
-    if isinstance(value, str | float):
-        text = str(value).strip().lower()
-        if text in ("", "nan", "null", "none", "false"):
-            return None
-        with suppress(ValueError):
-            return float(text.replace(",", "."))
-    return _decoded(value)
+def _text_request(layer: _Layer) -> Logged | None:
+    """The Responses API and Ollama take one text in place of messages, and so do embeddings calls."""
+    fields = layer.fields
+    if "embed" in str(fields.get("model")).lower() or fields.keys() & {"encoding_format", "dimensions"}:
+        raise NoRequest
+    key = next((key for key in _MAY_BE_TEXT if isinstance(fields.get(key), str)), None)
+    # A data set's `input` is only a part of its prompt.
+    if key and (layer.around or fields.keys() & {"model", "instructions", "max_output_tokens"}):
+        return layer.request([{"role": "user", "content": fields[key]}], key)
+    return None

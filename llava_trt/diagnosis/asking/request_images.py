@@ -11,24 +11,42 @@ from urllib.parse import unquote
 from llava_trt.client.addresses import HostRules
 from llava_trt.client.remote_images import fetch_image
 from llava_trt.diagnosis.asking.settings import DiagnoseOptions
+from llava_trt.diagnosis.asking.unaskable import Unaskable, unaskable_as
 from llava_trt.errors import UserError
 from llava_trt.multiple_choice.images import ImageStore
 from llava_trt.multiple_choice.questions import StoredImage
+from llava_trt.options import LoadOptions
+from llava_trt.vision.decode import decode_image
 from llava_trt.vision.sources import parse_data_url
 
 _URL = re.compile(r"\s*https?://", re.IGNORECASE)
 
 
 class RequestImages(ImageStore):
-    def __init__(self, folder: Path, settings: DiagnoseOptions, max_bytes: int) -> None:
+    def __init__(self, folder: Path, settings: DiagnoseOptions, options: LoadOptions) -> None:
         super().__init__(folder)
         self.confined = False
         """Strangers may have written a logged request, and could name any picture on this machine."""
         self._rules = HostRules.parse(settings.allow_image_host)
-        self._seconds, self._max_bytes = settings.image_timeout, max_bytes
+        self._seconds = settings.image_timeout
+        self._max_bytes, self._max_pixels = options.max_image_bytes, options.max_image_pixels
         self._fetched: dict[str, StoredImage] = {}
+        self._sound: set[StoredImage] = set()
 
     def store(self, cell: Any, place: str) -> StoredImage:
+        """Each is decoded once, so that a damaged one is found while its row can still be left out."""
+        try:
+            image = self._store(cell, place)
+        except OSError as error:
+            raise UserError(f"Cannot read {place}: {error.strerror}. Check the file.") from None
+        if image not in self._sound:
+            decode_image(image.load(), self._max_bytes, self._max_pixels)
+            self._sound.add(image)
+        return image
+
+    def _store(self, cell: Any, place: str) -> StoredImage:
+        if isinstance(cell, str) and cell.startswith("@@@langfuseMedia"):
+            raise Unaskable("an image that is kept on the provider's side")
         if isinstance(cell, str) and _URL.match(cell):
             if cell not in self._fetched:
                 self._fetched[cell] = super().store(self._fetch(cell.strip(), place), place)
@@ -50,11 +68,12 @@ class RequestImages(ImageStore):
 
     def _fetch(self, url: str, place: str) -> bytes:
         if not (self._rules.names or self._rules.networks):
-            raise UserError(
-                f"{place} is a URL, and is fetched only if you allow its host. Give --allow-image-host {_host(url)}."
+            raise Unaskable(
+                "a picture's URL, which is fetched only with --allow-image-host",
+                f"{place} is a URL, and is fetched only if you allow its host. Give --allow-image-host {_host(url)}.",
             )
         # In a thread of its own, since a notebook's has an event loop already.
-        with ThreadPoolExecutor(1) as thread:
+        with unaskable_as("a picture that could not be fetched"), ThreadPoolExecutor(1) as thread:
             fetching = fetch_image(url, f"the image of {place}", self._rules, self._max_bytes, self._seconds)
             return thread.submit(asyncio.run, fetching).result()
 

@@ -1,5 +1,6 @@
 """A file of open prompts or logged requests. Its rows have no options, so their replies are compared as text."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,25 +9,31 @@ from functools import partial
 from typing import Any
 
 from llava_trt.diagnosis.asking.cases import Case, images_in_place
-from llava_trt.diagnosis.asking.logs import LIMITS, SETTINGS, Body, Unaskable, find_request, read_chat, reply_limit
+from llava_trt.diagnosis.asking.chat import Chat
+from llava_trt.diagnosis.asking.logged_settings import read_settings
+from llava_trt.diagnosis.asking.logs import PROMPTS, find_request, has_choices
+from llava_trt.diagnosis.asking.media import names_a_file, refuse_media, refuse_media_in_text
+from llava_trt.diagnosis.asking.prompt_size import MAX_PROMPT_CHARACTERS, check_prompt_size, texts_of
 from llava_trt.diagnosis.asking.request_images import RequestImages
 from llava_trt.diagnosis.asking.settings import DiagnoseOptions
+from llava_trt.diagnosis.asking.unaskable import NoRequest, Unaskable, unaskable_as
 from llava_trt.diagnosis.wording import count, listed
 from llava_trt.errors import UserError
 from llava_trt.multiple_choice.cells import read_options
 from llava_trt.multiple_choice.data import Table
-from llava_trt.multiple_choice.images import check_images, used_image_columns
-from llava_trt.multiple_choice.layouts import as_question, name_unused
+from llava_trt.multiple_choice.images import image_columns
+from llava_trt.multiple_choice.layouts import as_question
 from llava_trt.multiple_choice.questions import Index, Row, StoredImage
-from llava_trt.multiple_choice.records import Record, as_index
+from llava_trt.multiple_choice.records import BadRow, Record, as_index
 from llava_trt.options import LoadOptions
 from llava_trt.prompt.conversation import Conversation
 from llava_trt.prompt.messages import to_conversation
 from llava_trt.vision.pixels import ImageFile
 
-_PROMPTS = ("prompt", "question", "text")
-_BESIDE_A_PROMPT = {"system", "system_prompt", "instructions", "hint", "context", *LIMITS, *SETTINGS}
+logger = logging.getLogger(__name__)
+
 _FORM = 'Write a row as {"image": "cat.jpg", "prompt": "..."}, or as a chat request, {"messages": [...]}.'
+_FIELDS_NAMED = 100
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,8 @@ class Requests:
     cases: list[Case] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """How they differ from what the file holds."""
+    left_out: int = 0
+    """The rows that could not be asked. Those that ask for no reply, and those past --limit, do not count."""
 
 
 def is_benchmark(first: Sequence[Record]) -> bool:
@@ -47,78 +56,76 @@ def is_benchmark(first: Sequence[Record]) -> bool:
             return bool(read_options(as_question(record))[1])
         return False
 
-    prompted = [record for record in first if any(map(record.column, _PROMPTS))]
-    if not first or any(record.value(name) is not None for record in prompted for name in ("a", "options")):
+    prompted = [record for record in first if any(map(record.column, PROMPTS))]
+    if not first or (2 * len(prompted) > len(first) and any(map(has_choices, prompted))):
         return True
     return 2 * sum(map(has_options, first)) > len(first)
 
 
 def read_requests(name: str, table: Table, settings: DiagnoseOptions, options: LoadOptions) -> Requests:
     """The first `settings.limit` that can be asked. Images stay on disk until they are needed."""
-    reader = _Reader(RequestImages(table.folder, settings, options.max_image_bytes), settings.max_new_tokens)
+    reader = _Reader(RequestImages(table.folder, settings, options), settings.max_new_tokens)
     for record in table.records:
         reader.add(record)
         if len(reader.cases) == settings.limit:
             break
+    firsts = [rows[0] for rows in reader.left_out.values()]
     if not reader.cases:
-        reason, (place, *_) = next(iter(reader.left_out.items()))
-        raise UserError(f"{name} has no request that can be asked: {place} holds {reason}. {_FORM}")
-    images = (image for case in reader.cases for image in case.row.images)
-    check_images(images, options.max_image_bytes, options.max_image_pixels)
-    name_unused(name, reader.unused)
+        place, why = min(firsts, key=lambda first: isinstance(first[1], NoRequest))
+        cause = why.detail or f"Its {place} holds {why.reason}. {_FORM}"
+        raise UserError(f"{name} has no request that can be asked. {cause}")
+    for detail in filter(None, (why.detail for _, why in firsts)):
+        logger.warning("A row is left out. %s", detail)
     # Only requests with the same limit share a batch.
     cases = sorted(reader.numbered(), key=lambda case: case.max_new_tokens or settings.max_new_tokens)
-    return Requests(cases, reader.notes())
+    missed = sum(not isinstance(why, NoRequest) for rows in reader.left_out.values() for _, why in rows)
+    return Requests(cases, reader.notes(), missed)
 
 
 class _Reader:
     def __init__(self, images: RequestImages, max_new_tokens: int) -> None:
         self._images, self._max_new_tokens = images, max_new_tokens
         self.cases: list[Case] = []
-        self.left_out: dict[str, list[str]] = {}
+        self.left_out: dict[str, list[tuple[str, Unaskable]]] = {}
         """By what they hold."""
-        self.unused: dict[str, None] = {}
         self._places: list[str] = []
         self._by_id: dict[Index, tuple[StoredImage, ...]] = {}
         self._set_aside = Counter[str]()
         self._cut = self._replies = 0
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record | BadRow) -> None:
         place = record.place.rpartition(", ")[2]
         try:
-            body = find_request(record)
-            self._images.confined = body is not None
-            self.cases.append(self._case(record, body or self._prompt(record)))
+            self.cases.append(self._case(record))
             self._places.append(place)
-        except Unaskable as reason:
-            self.left_out.setdefault(str(reason), []).append(place)
+        except Unaskable as why:
+            why.__traceback__ = why.__context__ = None  # They would keep the whole row in memory.
+            self.left_out.setdefault(why.reason, []).append((place, why))
 
-    def _prompt(self, record: Record) -> Body:
-        if any(record.value(name) is not None for name in ("a", "options")):
-            raise UserError(f"{record.place} has options, and the first rows have none. Give each kind its own file.")
-        column = next(filter(None, map(record.column, _PROMPTS)), None)
-        if column is None or (record.value(column) is None and not used_image_columns(record)):
-            if column and "messages" not in record.cells:
-                raise record.error(column, "the prompt is missing. Fill it in, or remove the row")
-            raise Unaskable("no chat request")
-        used = {column, *_id_columns(record), *used_image_columns(record), *_BESIDE_A_PROMPT, ""}
-        self.unused |= {key: None for key in record.cells if key not in used and record.value(key) is not None}
-        text = "\n".join(filter(None, [record.text("hint") or record.text("context"), record.text(column)]))
-        return {**record.cells, "messages": [{"role": "user", "content": text}]}
-
-    def _case(self, record: Record, body: Body) -> Case:
-        chat = read_chat(body)
-        images = self._images_of(record, chat.sources)
-        try:
-            limit = reply_limit(body)
-            outline = _conversation(chat.messages, [ImageFile(b"")] * len(images))
-        except UserError as error:
-            raise UserError(f"{record.place}: {error}") from None
-        self._set_aside.update(chat.settings)
-        self._replies += chat.had_reply
-        self._cut += (limit or 0) > self._max_new_tokens
+    def _case(self, record: Record | BadRow) -> Case:
+        if isinstance(record, BadRow):
+            raise Unaskable("text that cannot be read as a row", record.message)
+        logged = find_request(record)
+        chat = Chat(logged.turns, logged.fields)
+        row = Record(record.place, logged.around | chat.rest)
+        # A logger writes the name of its own source file under `filename`.
+        pictured = {
+            key: row.cells[key]
+            for key in image_columns(row)
+            if logged.open_prompt or not key.startswith("file") or names_a_file(row.cells[key])
+        }
+        unread = {key: value for key, value in row.cells.items() if key not in pictured}
+        refuse_media(unread, [*chat.sources, *pictured.values()])
+        limit, set_aside = read_settings({key: value for key, value in chat.rest.items() if key not in pictured})
+        self._images.confined = not logged.open_prompt
+        with unaskable_as("a picture that cannot be read"):
+            images = self._images_of(Record(record.place, pictured), chat.sources)
         index = next((as_index(record.cells[key]) for key in _id_columns(record)), "")
         self._by_id[index] = images
+        outline = _outline(record.place, chat.messages, len(images))
+        self._set_aside.update(list(dict.fromkeys([*set_aside, *chat.set_aside])))
+        self._replies += chat.had_reply
+        self._cut += (limit or 0) > self._max_new_tokens
         return Case(
             Row(index, _transcript(outline), {}, images=images),
             load=partial(_loaded, chat.messages, images),
@@ -130,17 +137,18 @@ class _Reader:
             source if source is None else self._images.store(source, f"{record.place}, image {number}")
             for number, source in enumerate(sources, 1)
         ]
-        if own and None not in own:
-            return tuple(filter(None, own))
         beside = self._images.add(record)
         if not isinstance(beside, tuple):  # VLMEvalKit's files name an earlier row that has the image.
             if not self._by_id.get(beside):
                 raise self._images.not_an_image(record.at("image"), beside)
             beside = self._by_id[beside]
+        if own and None not in own and set(beside) <= set(own):
+            return tuple(filter(None, own))
         if own and own.count(None) != len(beside):
-            raise UserError(
+            raise Unaskable(
+                "pictures that do not match the messages' image parts",
                 f"{record.place}: the messages have {count(own.count(None), 'image part')} with no source, and the "
-                f"row has {count(len(beside), 'image')}. Give one image for each."
+                f"row has {count(len(beside), 'image')}. Give one image for each.",
             )
         rest = iter(beside)
         return tuple(image or next(rest) for image in own) or beside
@@ -155,8 +163,11 @@ class _Reader:
     def notes(self) -> list[str]:
         notes = []
         if self._set_aside:
-            names = listed((f"{name} (in {total:,})" for name, total in self._set_aside.items()), len(SETTINGS) + 1)
-            notes.append(f"Both sides take the likeliest token, so the requests' own settings were set aside: {names}.")
+            names = listed((f"{name} (in {total:,})" for name, total in self._set_aside.items()), _FIELDS_NAMED)
+            notes.append(
+                "Both sides get only a request's messages and token limit, and take the likeliest token. "
+                f"These fields were set aside: {names}."
+            )
         if self._cut:
             notes.append(
                 f"The limit of {count(self._cut, 'request')} was cut to {self._max_new_tokens:,} tokens. "
@@ -167,14 +178,25 @@ class _Reader:
                 f"In {count(self._replies, 'request')} the last message is the assistant's. It was taken for the "
                 "logged reply and left out, as continue_final_message is not set."
             )
-        for reason, places in self.left_out.items():
-            notes.append(f"Left out for holding {reason}: {listed(places, 3)}.")
+        for reason, rows in self.left_out.items():
+            places = listed((place for place, _ in rows), 3)
+            notes.append(f"Left out {count(len(rows), 'row')} for holding {reason}: {places}.")
         return notes
 
 
 def _id_columns(record: Record) -> list[str]:
     keys = ("custom_id", "request_id", record.column("index") or "index")
     return [key for key in keys if isinstance(record.value(key), str | int | float)]
+
+
+def _outline(place: str, messages: list[dict[str, Any]], images: int) -> Conversation:
+    """The request with blank pictures, checked."""
+    with unaskable_as("a message that is empty or malformed", place):
+        outline = _conversation(messages, [ImageFile(b"")] * images)
+    with unaskable_as(f"over {MAX_PROMPT_CHARACTERS:,} characters of text"):
+        check_prompt_size(place, texts_of(outline))
+    refuse_media_in_text(texts_of(outline))
+    return outline
 
 
 def _conversation(messages: list[dict[str, Any]], images: Sequence[ImageFile]) -> Conversation:

@@ -7,6 +7,7 @@ from itertools import chain, islice
 
 from llava_trt.diagnosis.asking.arguments import Arguments, Location
 from llava_trt.diagnosis.asking.cases import Case, Scorer, benchmark_cases, images_in_place, prompt_case
+from llava_trt.diagnosis.asking.prompt_size import check_prompt_size, texts_of
 from llava_trt.diagnosis.asking.requests import Requests, is_benchmark, read_requests
 from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.subjects.protocol import Subject
@@ -15,7 +16,8 @@ from llava_trt.errors import UserError
 from llava_trt.multiple_choice.data import load_questions, open_table
 from llava_trt.multiple_choice.evaluate import default_style
 from llava_trt.multiple_choice.prompts import get_style
-from llava_trt.multiple_choice.questions import Question
+from llava_trt.multiple_choice.questions import Question, all_rows
+from llava_trt.multiple_choice.records import Record
 from llava_trt.prompt.conversation import Conversation
 from llava_trt.prompt.messages import ImageSource, to_conversation
 from llava_trt.vision.decode import decode_image
@@ -84,18 +86,21 @@ def read_task(
         table = open_table(name := os.fspath(data), settings.encoding)
         first = list(islice(records := iter(table.records), FIRST_ROWS))
         table = table._replace(records=chain(first, records))
-        if not is_benchmark(first):
+        if not is_benchmark([row for row in first if isinstance(row, Record)]):
             if for_a_benchmark:
                 raise UserError(f"{for_a_benchmark} needs questions with options, which {name} lacks. Leave it out.")
             return Task(name, [], None, None, read_requests(name, table, settings, options))
         if for_requests:
             raise UserError(f"{for_requests} applies to open prompts and logs, not to a benchmark. Leave it out.")
         questions = load_questions(data, settings.limit, settings.rotate, options=options, file=settings, table=table)
+        for row in all_rows(questions):
+            check_prompt_size(f"Question {row.index!r} of {name}", [row.hint, row.question, *row.options.values()])
         return Task(name, questions, None, settings.prompt_style)
     if idle:
         raise UserError(f"{idle} applies to a benchmark or a file of requests, not to --prompt. Leave it out.")
     max_bytes = options.max_image_bytes
     conversation = to_conversation(prompt or "", images, max_image_bytes=max_bytes)
+    check_prompt_size("The prompt", texts_of(conversation))
     for file in dict.fromkeys(conversation.images):
         decode_image(file, max_bytes, options.max_image_pixels)
     return Task("", [], conversation, None)
