@@ -78,7 +78,7 @@ class Opener:
             environment={"engine": dict(subject.environment), "reference": reference.profile.environment},
             questions=len(self._task.questions),
             notes=self._task.requests.notes,
-            left_out=getattr(self._task.requests, "left_out", 0),
+            left_out=self._task.requests.left_out,
             allow_flips=self._arguments.settings.allow_flips,
             allow_kl=self._arguments.settings.allow_kl,
         )
