@@ -70,7 +70,9 @@ def to_api_error(error: BaseException) -> ApiError:
     if isinstance(error, UserError):
         return ApiError(400, str(error))
     # An exception's own message may quote the prompt, so only its type and its place are logged.
-    logger.error("%s in a request:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    logger.error("%s in a request:", type(error).__name__)
+    for line in "".join(traceback.format_tb(error.__traceback__)).splitlines():
+        logger.error("%s", line)
     return ApiError(500, "The server failed on this request. Its log shows where.")
 
 
