@@ -219,7 +219,7 @@ def main() -> None:
     if arguments.json:
         say_json({"facts": benchmark.facts, "rows": [row.as_json() for row in rows]})
     else:
-        say("\n".join(benchmark.facts))
+        say(*benchmark.facts)
         show(rows)
     if arguments.chart:
         draw(rows, arguments.chart)

@@ -11,7 +11,8 @@ SECONDS_BETWEEN_LINES = 15
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Show a task while the block runs. Call the yielded function with each amount of work done."""
-    with (_bar if sys.stderr.isatty() else _lines)(label, total) as advance:
+    one_line = " ".join(label.split())  # It may hold a model's name or a file's.
+    with (_bar if sys.stderr.isatty() else _lines)(one_line, total) as advance:
         yield advance
 
 

@@ -50,13 +50,14 @@ def run(
         say(f"Engine: {folder} ({manifest.settings.backend}, {sum(manifest.files.values()) / 1e6:,.0f} MB)")
         _show(check)
     if calibrated:
-        (note if as_json else say)(_account(calibrated, manifest.files["decoder.weights"]))
+        for line in _account(calibrated, manifest.files["decoder.weights"]):
+            (note if as_json else say)(line)
     elif meaning := _meaning(check, manifest.settings):
         (note if as_json else say)(meaning)
     return Status.FAILED if check.status == "failed" or (calibrated and not calibrated.within_budget) else Status.DONE
 
 
-def _account(calibration: "Calibration", nbytes: int) -> str:
+def _account(calibration: "Calibration", nbytes: int) -> list[str]:
     held, narrow = calibration.held_back, sum(choice.bits == 4 for choice in calibration.plan.values())
     requests = "texts of the model's own" if calibration.own_text else "requests"
     lines = [
@@ -66,7 +67,7 @@ def _account(calibration: "Calibration", nbytes: int) -> str:
     ]
     if not calibration.within_budget:
         lines.append(f"That is over --max-kl {calibration.max_kl:g}. Raise the budget, or do not quantise.")
-    return "\n".join(lines)
+    return lines
 
 
 def _show(check: "SelfCheck") -> None:

@@ -25,7 +25,7 @@ def list_entries(*, as_json: JsonFlag = False) -> Status:
         rows = [{"name": e.name, "bytes": e.nbytes, "last_used": e.last_used.isoformat()} for e in found]
         say_json({"cache_dir": str(cache_dir()), "entries": rows})
         return Status.DONE
-    say(f"{cache_dir()} holds {sum(entry.nbytes for entry in found) / 1e6:,.0f} MB.")
+    say(f"The cache, {cache_dir()}, holds {sum(entry.nbytes for entry in found) / 1e6:,.0f} MB.")
     if found:
         cells = [(entry.name, f"{entry.nbytes / 1e6:,.1f}", f"{entry.last_used:%Y-%m-%d %H:%M}") for entry in found]
         say_table(("name", "MB", "last used"), cells)

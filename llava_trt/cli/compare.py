@@ -91,7 +91,9 @@ def _show(result: dict[str, Any]) -> None:
             [flip["index"], flip["answer"] or "", _side(flip["a"]), _side(flip["b"])] for flip in flips[:_FLIPS_SHOWN]
         )
         say_table(["Index", "Answer", "A chose", "B chose"], rows)
-        say(f"... and {len(flips) - _FLIPS_SHOWN} more; --json lists all.\n" if len(flips) > _FLIPS_SHOWN else "")
+        if len(flips) > _FLIPS_SHOWN:
+            say(f"... and {len(flips) - _FLIPS_SHOWN} more; --json lists all.")
+        say()
     say(f"Agreement: {result['rows'] - len(flips)} / {result['rows']} prompts = {result['agreement']:.2f}%")
     if result["unparsed_in_both"]:
         say(f"In {result['unparsed_in_both']} rows, neither side chose an option. Those agree only if their texts do.")

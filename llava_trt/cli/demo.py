@@ -49,26 +49,26 @@ def run(
         settings, manifest = engine.settings, engine.manifest
         if manifest:
             say(f"Self-check {manifest.self_check.status.replace('_', ' ')}: {manifest.self_check.summary}")
-        say(f"\n{model} on {engine.backend}, with {settings.vision_dtype} embeddings handed over as float16:")
+        say("", f"This is {model} on {engine.backend}, with {settings.vision_dtype} embeddings handed over as float16:")
         sampling = engine.pipeline.sampling.override(temperature=0, max_new_tokens=MAX_NEW_TOKENS)
         conversations = [engine.conversation(item.question, [output / item.file_name], None) for item in PICTURES]
         for picture, conversation in zip(PICTURES, conversations, strict=True):
             say(f"  {picture.file_name}: {picture.question}")
-            say("    " + " ".join(engine.pipeline.stream(conversation, sampling).result().text.split()))
+            say("    Reply: " + " ".join(engine.pipeline.stream(conversation, sampling).result().text.split()))
         score = evaluate(engine, output / QUESTIONS_FILE, **QUIZ)
         source = manifest.source.name if manifest else model
         with load(source, backend="hf", tiling=False, dtype=settings.dtype) as reference:
             rows = list(injection_table(reference.pipeline, engine.pipeline, conversations, sampling))
-    say(f"\nInjection A/B against transformers in {settings.dtype}:")
+    say("", f"Injection A/B against transformers in {settings.dtype}:")
     say_table(HEADER, rows)
     right = f"{score['correct']} of {score['questions']}"
-    say(f"\nCircularEval on {QUESTIONS_FILE}: {right} questions are right in every order of their options.")
-    say("\nNow an engine with int4 weights, which is smaller and faster. Does it answer as transformers does?")
+    say("", f"CircularEval on {QUESTIONS_FILE}: {right} questions are right in every order of their options.")
+    say("", "Now an engine with int4 weights, which is smaller and faster. Does it answer as transformers does?")
     # Only this back end runs int4 on every machine.
     quantised: dict[str, Any] = {"backend": "onnx", "weights": "int4", "tiling": False, "max_seq_len": length}
     result = diagnose(source, output / QUESTIONS_FILE, output / REPORT_FOLDER, controls=1, **quantised, **QUIZ)
     show_diagnosis(result, output / REPORT_FOLDER)
     words = ["llava-trt", "generate", model, "--no-tiling", "--image", str(output / PICTURES[-1].file_name)]
     words += ["--max-seq-len", str(length)] if length else []
-    say(f"\nNext: {shlex.join([*words, '--prompt', 'Describe this picture.'])}")
+    say("", f"Next: {shlex.join([*words, '--prompt', 'Describe this picture.'])}")
     return Status.DONE

@@ -84,8 +84,11 @@ def run(
 def show_diagnosis(result: dict[str, Any], output: Path) -> None:
     headline, *rest = result["summary"]
     lines = [f"{result['verdict'].upper()}: {headline}", *rest]
-    lines.append(f"Not checked: {'; '.join(result['not_checked'])}.")
-    width = min(shutil.get_terminal_size().columns, WIDEST)
-    for line in lines:
-        say(textwrap.fill(line, width, subsequent_indent="  ", break_on_hyphens=False) if sys.stdout.isatty() else line)
+    if result["not_checked"]:
+        lines.append(f"Not checked: {'; '.join(result['not_checked'])}.")
+    if sys.stdout.isatty():
+        width = min(shutil.get_terminal_size().columns, WIDEST)
+        wrapper = textwrap.TextWrapper(width, subsequent_indent="  ", break_on_hyphens=False)
+        lines = [part for line in lines for part in wrapper.wrap(line)]
+    say(*lines)
     say(f"Report: {output / REPORT_FILE}")

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from llava_trt.cli.flags import JsonFlag, LoadFlags
-from llava_trt.cli.output import Status, note, say, say_json
+from llava_trt.cli.output import Status, note, say, say_json, say_reply
+from llava_trt.cli.streams import stdout_reader_left
 from llava_trt.errors import UserError, first_line
 from llava_trt.options import Frozen, LoadOptions, flag_for
 
@@ -119,7 +120,9 @@ def run(
         if save_embeds and chat:
             save_tensors(save_embeds, loaded.embed(chat))
         stream = loaded.start(chat, (), None, embeds, save_logits is not None, changes)
-        reply = stream.result() if as_json else _print_as_it_comes(stream)
+        reply = stream.result() if as_json else _print_as_it_comes(stream, to_the_end=save_logits is not None)
+    if reply is None:
+        return Status.DONE
     if save_logits:
         _save_logits(save_logits, reply)
     if as_json:
@@ -201,12 +204,15 @@ def _with_defaults(changes: dict[str, Any], configured: "Sampling") -> dict[str,
     return changes
 
 
-def _print_as_it_comes(stream: "ReplyStream") -> "Reply":
+def _print_as_it_comes(stream: "ReplyStream", to_the_end: bool) -> "Reply | None":
+    """None if the reader has seen enough, as `head` does."""
     pieces = []
     try:
         for piece in stream:
             pieces.append(piece)
-            say(piece.text, end="")
+            say_reply(piece.text)
+            if stdout_reader_left() and not to_the_end:
+                return None
     finally:
         if pieces:
             say()

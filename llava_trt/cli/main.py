@@ -1,22 +1,24 @@
 """The entry point: finds the command, and turns errors into exit statuses."""
 
 import logging
-import os
+import re
 import signal
 import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 from llava_trt import __version__
 from llava_trt.cli.output import Status, note
+from llava_trt.cli.streams import guard_streams
 from llava_trt.errors import UserError
 from llava_trt.options import flag_for
-from llava_trt.storage import explain
+from llava_trt.storage import expanded, explain
 
 # Each is `cli/<name>.py` with a function `run`, which returns a status and imports its heavy modules when called.
 COMMANDS = {
@@ -69,10 +71,19 @@ def _about_a_flag(error: CycloptsError) -> str:
     return " ".join(str(error).split())
 
 
+def _withdraw_earlier_report(app: App, words: Sequence[str]) -> None:
+    """Before the flags are parsed: after a mistake in them too, CI must not show the last run's result."""
+    if words[:1] != ["diagnose"] or {*app.help_flags, *app.version_flags} & set(words):
+        return
+    from llava_trt.diagnosis.report.folder import withdraw_report
+
+    for word, following in pairwise([*words, ""]):
+        if (flag := re.fullmatch(r"(?:--output(?:=|$)|-o=?)(.*)", word)) and (folder := flag[1] or following):
+            withdraw_report(expanded(folder))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    for name in ("stdout", "stderr"):
-        if getattr(sys, name) is None:  # It was closed, and `print` would send notes to standard output.
-            setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
+    guard_streams()
     warnings.filterwarnings("ignore", module=r"PIL\.")  # They are about metadata that the picture does without.
     logger = logging.getLogger("llava_trt")
     handler = _NoteHandler()
@@ -80,15 +91,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     try:
         with _sigterm_as_ctrl_c():
-            return int(_app()(arguments, exit_on_error=False, print_error=False) or Status.DONE)
+            app, words = _app(), list(sys.argv[1:] if arguments is None else arguments)
+            _withdraw_earlier_report(app, words)
+            return int(app(words, exit_on_error=False, print_error=False) or Status.DONE)
     except CycloptsError as error:
         note(f"error: {_about_a_flag(error)} See --help.")
     except UserError as error:
         note(f"error: {' '.join(str(error).splitlines())}")
-    except BrokenPipeError:
-        # Python flushes standard output again at exit, and would report the closed pipe.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return Status.DONE
     except OSError as error:
         note(f"error: {explain(error)}")
     except MemoryError:

@@ -1,19 +1,24 @@
 """A diagnosis from start to finish: open the subject and the reference, examine, judge, report."""
 
+import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from llava_trt.diagnosis.asking.arguments import Location, sort_arguments
 from llava_trt.diagnosis.asking.cases import Scorer
+from llava_trt.diagnosis.asking.settings import JUNIT_FILE, MEASUREMENTS_FILE, REPORT_FILE, RESULT_FILE, SUMMARY_FILE
 from llava_trt.diagnosis.asking.task import read_task
 from llava_trt.diagnosis.checks.dtype import doubt_assumed_rounding
 from llava_trt.diagnosis.checks.examine import examine
 from llava_trt.diagnosis.checks.quantised import explain_quantising
 from llava_trt.diagnosis.checks.resizer import with_same_resizer
+from llava_trt.diagnosis.gate import gate
 from llava_trt.diagnosis.opening import Opener
 from llava_trt.diagnosis.record_only import record_only
-from llava_trt.diagnosis.report.folder import claim_folder, write_report
+from llava_trt.diagnosis.report.folder import claim_folder, withdraw_report, write_report
+from llava_trt.diagnosis.report.junit import junit
+from llava_trt.diagnosis.report.markdown import markdown
 from llava_trt.diagnosis.report.page import render
 from llava_trt.diagnosis.report.summary import result
 from llava_trt.diagnosis.verdict import judge
@@ -41,6 +46,8 @@ def diagnose(
     `images`. `scorer` is your own way from a reply and the options to a letter. The report goes in the folder `output`.
     Other keywords are flags.
     """
+    if output is not None:
+        withdraw_report(expanded(output))
     arguments = sort_arguments(model, processor, reference, output, options)
     task = read_task(data, prompt, images, scorer, arguments)
     with ExitStack() as stack:
@@ -55,14 +62,21 @@ def diagnose(
         if assumed:
             doubt_assumed_rounding(found, assumed)
         known = {"language"} if explain_quantising(study, task.data, arguments.settings) else set()
-        judged, script = judge(found), {}
+        judged, for_outsiders = judge(found), {}
         unknown = judged.unexplained or any(cause.stage not in known for cause in judged.causes)
         if unknown and arguments.settings.search_seconds:
             from llava_trt.diagnosis.bugs.naming import name_bugs  # It imports torch, which traces can do without.
 
-            script = name_bugs(study, arguments.settings.search_seconds)
+            for_outsiders = name_bugs(study, arguments.settings.search_seconds)
             judged = judge(found)
         fields = result(found, judged)
         if output is not None:
-            write_report(expanded(output), found, fields, render(found, judged, cases, arguments.loading), script)
+            report = {
+                MEASUREMENTS_FILE: found.model_dump_json(indent=1) + "\n",
+                RESULT_FILE: json.dumps(fields, indent=1) + "\n",
+                REPORT_FILE: render(found, judged, cases, arguments.loading),
+                JUNIT_FILE: junit(fields, gate(found)),
+                SUMMARY_FILE: markdown(fields),
+            }
+            write_report(expanded(output), report | for_outsiders)
     return fields

@@ -19,8 +19,8 @@ def test_build_shows_the_self_check_and_fails_with_it(cli, checkpoints, tmp_path
     write_manifest(engine, read_manifest(engine).model_copy(update={"self_check": failed}))
     status, out, _ = cli(*arguments)
     assert status == 1
-    assert "Self-check failed: Decoding drifts. measurement" in " ".join(out.split())
-    assert "decode [KL] 0.5 1e-06 FAILED distance no result not judged" in " ".join(out.split())
+    assert "Self-check failed: Decoding drifts. | measurement" in " ".join(out.split())
+    assert "decode [KL] 0.5 1e-06 FAILED | distance no result not judged" in " ".join(out.split())
 
 
 def test_a_quantised_engine_s_pass_is_told_apart_from_a_diagnosis(cli, checkpoints, tmp_path):

@@ -11,6 +11,7 @@ REPORT_FILE, RESULT_FILE, MEASUREMENTS_FILE = "report.html", "diagnosis.json", "
 JUNIT_FILE, SUMMARY_FILE = "junit.xml", "summary.md"
 BUG_REPORT_FILE = "bug-report.md"
 SCRIPT_FILE, SCRIPT_STEPS_FILE, SCRIPT_DATA_FILE = "reproduce.py", "reproduce_steps.py", "reproduce.json"
+PRIVATE_DATA_FILE = "private-requests.json"
 
 
 class DiagnoseOptions(RunOptions):

@@ -1,10 +1,11 @@
 """The result as JUnit XML. A test fails exactly when the command does."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from llava_trt.diagnosis.gate import Gate
+if TYPE_CHECKING:
+    from llava_trt.diagnosis.gate import Gate
 
 _NOT_XML = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _BY_RESULT = {True: None, False: "failure", None: "error"}
@@ -14,19 +15,29 @@ _BY_VERDICT = {"drift": "failure", "inconclusive": "error"}
 Test = tuple[str, str | None, str]
 
 
-def junit(fields: dict[str, Any], budget: Gate | None) -> str:
-    """With a budget, a test for each limit. Without, one for the verdict and one for each stage."""
-    tests: list[Test] = [("verdict", _BY_VERDICT.get(fields["verdict"]), fields["summary"][0]), *_stages(fields)]
+def junit(fields: dict[str, Any], budget: "Gate | None") -> str:
+    """With a budget, a test for each limit. Without, one for the verdict and one for each stage. Gaps are skipped."""
+    stages = _stages(fields)
+    tests: list[Test] = [("verdict", _BY_VERDICT.get(fields["verdict"]), fields["summary"][0]), *stages]
     if budget:
         tests = [(f"allow-{limit.name}", _BY_RESULT[limit.passed], limit.account) for limit in budget.limits]
+        tests += [(stage, outcome, status) for stage, outcome, status in stages if status == "not checked"]
+    gaps = [f"Not checked: {gap}." for gap in fields["not_checked"]]
+    tests += [(gap, "skipped", gap) for gap in gaps]
+    return _document(f"llava-trt diagnose {fields['model']}", tests, "\n".join([*fields["summary"], *gaps]))
+
+
+def junit_without_result(reason: str) -> str:
+    return _document("llava-trt diagnose", [("verdict", "error", reason)], reason)
+
+
+def _document(title: str, tests: list[Test], summary: str) -> str:
     outcomes = [outcome for _, outcome, _ in tests]
     totals = {"tests": len(tests), "failures": outcomes.count("failure"), "errors": outcomes.count("error")}
     counts = {name: str(total) for name, total in totals.items()}
     root = Element("testsuites", counts)
-    name = f"llava-trt diagnose {fields['model']}"
-    suite = SubElement(root, "testsuite", counts, name=name, skipped=str(outcomes.count("skipped")))
+    suite = SubElement(root, "testsuite", counts, name=title, skipped=str(outcomes.count("skipped")))
     SubElement(SubElement(suite, "properties"), "property", name="format_version", value="1")
-    summary = "\n".join(fields["summary"])
     for name, outcome, message in tests:
         case = SubElement(suite, "testcase", classname="llava-trt.diagnose", name=name)
         if outcome:
