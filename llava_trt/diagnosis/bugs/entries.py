@@ -41,6 +41,7 @@ class Entry:
     fit: tuple[str, ...]
     apply: Callable[..., None]
     stacks: bool
+    quotes: bool
 
 
 @dataclass(frozen=True)
@@ -73,16 +74,18 @@ def entry(
     guesses: Guesses = lambda _: [{}],
     fit: str = "",
     stacks: bool = False,
+    quotes: bool = False,
 ) -> Callable[[Apply], Apply]:
     """Add a function that changes a `Run`. It is copied into reports, so it may use only what `script.py` imports.
 
     `guesses` gives hashable values, the likeliest first. Numbers named in `fit` are tuned when no guess is right.
-    `stacks` allows several changes of this name at once.
+    `stacks` allows several changes of this name at once. Set `quotes` if a guess can hold words of the request or of
+    its reply, so that the user's are kept from outsiders.
     """
 
     def add(apply: Apply) -> Apply:
         span = cast(Span, tuple(stages.split()))
-        ENTRIES.append(Entry(name, span, level, says, fix, guesses, tuple(fit.split()), apply, stacks))
+        ENTRIES.append(Entry(name, span, level, says, fix, guesses, tuple(fit.split()), apply, stacks, quotes))
         return apply
 
     return add

@@ -1,7 +1,8 @@
-"""What a bug does to one request, for the page: the tokens and the pixels, without it and with it."""
+"""How a bug is presented: in words, and by one request's tokens and pixels without it and with it."""
 
 import base64
 import io
+from collections.abc import Callable
 from difflib import SequenceMatcher
 from itertools import groupby
 from typing import Any
@@ -9,13 +10,27 @@ from typing import Any
 import torch
 from PIL import Image
 
-from llava_trt.diagnosis.bugs.entries import Changes
+from llava_trt.diagnosis.bugs.entries import Change, Changes
+from llava_trt.diagnosis.bugs.inquiry import Proof
 from llava_trt.diagnosis.bugs.sightings import Sighting
 from llava_trt.diagnosis.bugs.steps import Prepared, Run
 from llava_trt.diagnosis.bugs.witness import Witness
 
 CONTEXT, LONGEST, MOST_PLACES = 3, 24, 6
 SIDE = 224
+
+
+def in_words(proof: Proof, name: str, describe: Callable[[Change], str]) -> dict[str, Any]:
+    """The fields `description`, `rivals` and `also` of a `Bug`."""
+    *first, last = dict.fromkeys(describe(change) for change in proof.changes if change.entry.name == name)
+    description = "; ".join([*first, f"and {last}"]) if first else last
+    differing = [change for rival in proof.rivals for change in rival if change not in proof.changes]
+    values = [change for change in differing if change.entry.name == name and not change.entry.stacks]
+    return {
+        "description": description,
+        "rivals": {change.entry.name: describe(change) for change in reversed(proof.rivals_of(name))},
+        "also": [text for text in dict.fromkeys(map(describe, values)) if text != description],
+    }
 
 
 def side_by_side(witness: Witness, right: Changes, wrong: Changes, seen: Sighting) -> dict[str, Any]:

@@ -8,10 +8,10 @@ from random import Random
 
 from llava_trt.diagnosis.asking.cases import Case, spread
 from llava_trt.diagnosis.bugs import probes
-from llava_trt.diagnosis.bugs.entries import Changes, Level, names
+from llava_trt.diagnosis.bugs.entries import Change, Changes, Level, names
 from llava_trt.diagnosis.bugs.search import SHRINK, OutOfTime, Search
 from llava_trt.diagnosis.bugs.sightings import Sighting
-from llava_trt.diagnosis.bugs.trials import Clue, Facet, clues_in
+from llava_trt.diagnosis.bugs.trials import Clue, Facet, Trials, clues_in
 from llava_trt.diagnosis.bugs.witness import Witness
 
 SHARE = 0.9
@@ -41,6 +41,19 @@ class Proof:
     def whole(self) -> bool:
         return _mostly(self.rows.values()) if self.rows else self.used_rows_hold
 
+    def rivals_of(self, name: str) -> list[Change]:
+        """The changes of other kinds that can take this bug's place."""
+        stages = next(change.entry.stages for change in self.changes if change.entry.name == name)
+        return [
+            change
+            for rival in self.rivals
+            if name not in names(rival)
+            for change in rival
+            if change.entry.name not in names(self.changes)
+            # Two ways to the same tokens are one bug.
+            and not change.entry.stages == stages == ("prompt",)
+        ]
+
 
 def _mostly(results: Iterable[bool]) -> bool:
     results = list(results)
@@ -49,6 +62,12 @@ def _mostly(results: Iterable[bool]) -> bool:
 
 def without(changes: Changes, name: str) -> Changes:
     return tuple(change for change in changes if change.entry.name != name)
+
+
+def calls_for(trials: Trials, changes: Changes, fewer: Changes, clue: Clue) -> bool:
+    """Whether the clue is clearly further off with fewer changes."""
+    miss = trials.miss(fewer, clue)
+    return bool(miss.gap) or miss.size > max(1, SHRINK * trials.miss(changes, clue).size)
 
 
 class Inquiry:
@@ -61,7 +80,7 @@ class Inquiry:
         chosen = spread(flipped, min(len(flipped) // 2, most // 2)) + spread(rows, most)
         self.used = list(dict.fromkeys(chosen))[:most]
         self._unused = Random(0).sample(others := [case for case in rows if case not in self.used], len(others))
-        self._probes: dict[Sighting, probes.Probe] = {}
+        self.probes: dict[Sighting, probes.Probe] = {}
         self._unsolved: list[Clue] = []
         self._first_twin = 1
         self.out_of_time = False
@@ -83,7 +102,7 @@ class Inquiry:
 
         asks = "requests" in self.study.subject.takes
         checked: Changes = ()
-        for probe in self._ladder() if asks else ():
+        for probe in self.ladder() if asks else ():
             self._ask(probe)
             if search.best != checked:
                 checked = search.best
@@ -97,7 +116,7 @@ class Inquiry:
             for probe in probes.DISGUISES:
                 self._ask(probe)
 
-    def _ladder(self) -> Iterator[probes.Probe]:
+    def ladder(self) -> Iterator[probes.Probe]:
         yield from probes.WORDS
         if (frame := self.used[0].conversation()).messages[1:]:  # Its turns have joints that one turn lacks.
             yield probes.Probe("words", frame=frame)
@@ -109,7 +128,7 @@ class Inquiry:
             yield from probes.with_images(tiled=2 * strip < square)
 
     def _ask(self, probe: probes.Probe) -> None:
-        self._probes[seen := self.witness.sighting(probe.case(0))] = probe
+        self.probes[seen := self.witness.sighting(probe.case(0))] = probe
         self._take(seen, probe.level)
 
     def _take(self, seen: Sighting, level: Level) -> bool:
@@ -174,10 +193,10 @@ class Inquiry:
             results.update({clue: self.trials.miss(proof.changes, clue).passes for clue in clues})
             return bool(clues) and all(results[clue] for clue in clues)
 
-        for seen in dict.fromkeys(clue.seen for clue in search.telling if clue.seen in self._probes):
+        for seen in dict.fromkeys(clue.seen for clue in search.telling if clue.seen in self.probes):
             held = [clue.facet for clue in search.clues if clue.seen is seen]
             for version in range(self._first_twin, self._first_twin + probes.TWINS):
-                twin = self.witness.sighting(self._twin(self._probes[seen], version))
+                twin = self.witness.sighting(self._twin(self.probes[seen], version))
                 proof.probes[twin] = test(twin, held)
         for case in self._unused[:PROOF_ROWS]:
             if time.monotonic() > self._deadline and len(proof.rows) > LEAST_NEEDED:
@@ -215,8 +234,7 @@ class Inquiry:
         fewer, needed = without(proof.changes, name), list[Clue]()
         least = LEAST_NEEDED + 2 * any(clue.facet in ("odds", "choices") and not _has_odds(clue) for clue in clues)
         for clue in clues:
-            miss = self.trials.miss(fewer, clue)
-            if miss.gap or miss.size > max(1, SHRINK * self.trials.miss(proof.changes, clue).size):
+            if calls_for(self.trials, proof.changes, fewer, clue):
                 needed.append(clue)
             if len(needed) == least + 2:
                 break

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from llava_trt.backends.hf.runtime import running
 from llava_trt.diagnosis.asking.cases import Case
-from llava_trt.diagnosis.bugs import exhibits, script
-from llava_trt.diagnosis.bugs.entries import Changes, names
+from llava_trt.diagnosis.bugs import exhibits, handout
+from llava_trt.diagnosis.bugs.entries import Change, Changes, names
 from llava_trt.diagnosis.bugs.inquiry import Inquiry, Proof, without
 from llava_trt.diagnosis.bugs.sightings import Sighting
 from llava_trt.diagnosis.bugs.trials import clues_in
@@ -20,7 +20,7 @@ SEARCH = "the search for the bug"
 
 
 def name_bugs(study: Study, seconds: float) -> dict[str, str]:
-    """Returns the files of a script that reproduces what was found."""
+    """Returns the files that report and reproduce what was found."""
     side, baseline = study.reference.side, study.baseline
     rows = [case for case in baseline.cases if not (case in study.answers and study.answers[case].error)]
     with suppress(Unavailable), side.condition(side.holder.get()) as reference, running(None):
@@ -63,10 +63,7 @@ def _search(witness: Witness, rows: list[Case], seconds: float) -> dict[str, str
         requests=witness.requests,
         seconds=round(time.monotonic() - start, 1),
     )
-    if not bugs:
-        return {}
-    flipped = [seen for seen, passed in proof.rows.items() if passed and seen.case.index in bugs[0].flips]
-    return script.files(witness, proof.changes, (flipped or [next(iter(proof.needed.values()))[0].seen])[0])
+    return handout.files(inquiry, proof, bugs) if bugs else {}
 
 
 def _bugs(inquiry: Inquiry, proof: Proof) -> list[Bug]:
@@ -80,42 +77,25 @@ def _bugs(inquiry: Inquiry, proof: Proof) -> list[Bug]:
     bugs = []
     for name, needed in proof.needed.items():
         own, fewer = [change for change in proof.changes if change.entry.name == name], without(proof.changes, name)
-        differing = [change for rival in proof.rivals for change in rival if change not in proof.changes]
-        rivals = [
-            change
-            for rival in proof.rivals
-            if name not in names(rival)
-            for change in rival
-            if change.entry.name not in names(proof.changes)
-            # Two ways to the same tokens are one bug.
-            and not change.entry.stages == own[0].entry.stages == ("prompt",)
-        ]
-        values = [change for change in differing if change.entry.name == name and not change.entry.stacks]
-        description = _joined([change.description() for change in own])
+        rivals = proof.rivals_of(name)
         bugs.append(
             Bug(
                 name=name,
                 stages=tuple(dict.fromkeys(stage for change in own + rivals for stage in change.entry.stages)),
-                description=description,
                 fix=" ".join(filter(None, [own[0].entry.fix, _in_own_terms(study, name, own[0].entry.stages[0])])),
                 reproduces=reproduces,
                 probes=sum(proof.probes.values()),
-                rivals={change.entry.name: change.description() for change in reversed(rivals)},
-                also=[text for text in dict.fromkeys(change.description() for change in values) if text != description],
                 flips=[
                     seen.case.index
                     for seen in explained
                     if not fewer or not _same_answer(witness, fewer, seen, False) or name == next(iter(proof.needed))
                 ],
+                **exhibits.in_words(proof, name, Change.description),
                 **exhibits.side_by_side(witness, fewer, proof.changes, needed[-1].seen),
             )
         )
     _share_flips(bugs)
     return bugs
-
-
-def _joined(descriptions: list[str]) -> str:
-    return "; ".join([*descriptions[:-1], f"and {descriptions[-1]}"]) if descriptions[1:] else descriptions[0]
 
 
 def _share_flips(bugs: list[Bug]) -> None:

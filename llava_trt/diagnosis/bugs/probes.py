@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 from PIL import Image
@@ -47,6 +48,27 @@ class Probe:
 
 WORDS = [Probe("words"), Probe("words", padding=4)]
 DISGUISES = [Probe("file", lambda _, at=at: pictures.disguises()[at][0]) for at in range(2)]  # type: ignore[misc]
+SAME_SIZE = [
+    Probe("file", lambda _: _speckled((83, 71))),
+    Probe("file", lambda _: _file(Image.new("RGB", (83, 71), _COLOURS[0]))),
+]
+
+
+def stand_in(conversation: Conversation) -> Case:
+    """The same turns and parts as a user's request, with words and pictures of our own."""
+    numbers = count()
+
+    def own(part: str | ImageFile, role: str) -> str | ImageFile:
+        number = next(numbers)
+        if isinstance(part, str):
+            return _QUESTIONS[number % len(_QUESTIONS)] if role == "user" else _FILLER.strip()
+        colour = _COLOURS[number // 2 % len(_COLOURS)]
+        return _file(Image.new("RGB", (90 + number, 70), colour)) if number % 2 else _speckled((90 + number, 70))
+
+    turns = tuple(
+        replace(turn, parts=tuple(own(part, turn.role) for part in turn.parts)) for turn in conversation.messages
+    )
+    return prompt_case(replace(conversation, messages=turns), "probe", NEW_TOKENS)
 
 
 def with_images(tiled: bool) -> list[Probe]:

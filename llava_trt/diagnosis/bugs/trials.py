@@ -138,6 +138,13 @@ class Trials:
             texts = _texts(run, run.generate(prepared, seen.budget, reply[: seen.budget]), False)
             return seen.answer.text if seen.answer and any(map(seen.says, texts)) else texts[0]
 
+    def opening(self, changes: Changes, seen: Sighting) -> tuple[int, float]:
+        """The prompt's length and the first token's log-probability, as the script prints them."""
+        prepared = self.prepared(changes, seen)
+        with self.run(changes) as run:
+            first = run.reported(run.raw(run.logits(prepared, seen.reply))[0], prepared.token_ids, [])
+            return len(prepared.token_ids), round(float(first.log_softmax(-1).max()), 4)
+
     def measure(self, changes: Changes, clue: Clue) -> Array:
         seen, facet = clue.seen, clue.facet
         prepared = Prepared([], {}) if facet == "text" else self.prepared(changes, seen)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -54,14 +54,19 @@ class Witness:
             "sampling": sampling.model_dump(include=_SAMPLING),
             "ends": list(sampling.eos_token_ids),
         }
-        self.earlier = _Images(list(study.answers)[:256])
-        start = partial(Run, torch_model(reference), processor, self.settings, self.earlier)
-        self.trials = Trials(start, self._tolerances())
+        model = torch_model(reference)
+        self.model_class = type(model).__name__
+        self._start = partial(Run, model, processor, self.settings)
+        self.trials = self.trials_after(_Images(list(study.answers)[:256]))
         self._spelling = Spelling(getattr(processor, "tokenizer", processor))
         self._seen: dict[Case, Sighting] = {}
         self.twins: dict[tuple[Probe, int], Case] = {}
         self.requests = 0
         """How many requests of our own the subject was sent."""
+
+    def trials_after(self, earlier: Sequence[bytes]) -> Trials:
+        """For a subject that was sent these pictures before."""
+        return Trials(partial(self._start, earlier), self._tolerances)
 
     def own(self, case: Case) -> Sighting:
         """The reference's."""
@@ -91,6 +96,7 @@ class Witness:
             if records and all(record.ok for record in records)
         }
 
+    @cached_property
     def _tolerances(self) -> dict[str, float]:
         study = self.study
         tower = "image_embeds" in study.subject.shows and study.floors.of_span("image_embeds", {"pixel_values"})

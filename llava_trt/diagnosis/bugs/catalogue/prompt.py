@@ -146,7 +146,7 @@ def _tokens_in_words(left: tuple[str, ...], old: tuple[str, ...], right: tuple[s
     return _edit_in_words(text(left) or START * len(left), text(old), text(right) or END * len(right), text(new))
 
 
-@entry("prompt-tokens", "prompt", "words", _tokens_in_words, _FIX, _token_joints, stacks=True)
+@entry("prompt-tokens", "prompt", "words", _tokens_in_words, _FIX, _token_joints, stacks=True, quotes=True)
 def edit_tokens(
     run: Run, left: tuple[str, ...], old: tuple[str, ...], right: tuple[str, ...], new: tuple[str, ...]
 ) -> None:

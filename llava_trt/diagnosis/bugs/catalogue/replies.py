@@ -67,6 +67,7 @@ def _endings(scene: Scene) -> Iterator[Parameters]:
     lambda tokens, ends: f"{'stops' if ends else 'does not stop'} at {' or '.join(map(quoted, tokens))}",
     "Give the engine every eos_token_id of generation_config.json, and no other.",
     _endings,
+    quotes=True,
 )
 def change_ends(run: Run, tokens: tuple[str, ...], ends: bool) -> None:
     token_ids = set(run.tokenizer.convert_tokens_to_ids(list(tokens)))
@@ -97,6 +98,7 @@ def _forced(scene: Scene) -> Iterator[Parameters]:
     lambda pieces: f"starts every reply with {quoted(''.join(pieces))}",
     "Remove the forced tokens (forced_bos_token_id, a grammar or a logit bias) from the engine's settings.",
     _forced,
+    quotes=True,
 )
 def force_start(run: Run, pieces: tuple[str, ...]) -> None:
     right, forced = run.scores, run.tokenizer.convert_tokens_to_ids(list(pieces))
