@@ -8,8 +8,8 @@ from tests.stand_ins.servers import KINDS, stand_in_server
 from tests.support.costs import check_costs, replies
 
 WORDS = ("what is this", "describe this image", "the cat and a dog", "answer the user", "a picture", "is this a cat")
-BODIES = [{"messages": [user(image(url(one)), words)], "max_tokens": 3} for one in (CAT, DOG) for words in WORDS] + [
-    {"messages": [user(words)], "max_tokens": 3} for words in WORDS
+BODIES = [{"messages": [user(image(url(one)), words)], "max_tokens": 10} for one in (CAT, DOG) for words in WORDS] + [
+    {"messages": [user(words)], "max_tokens": 10} for words in WORDS
 ]
 
 

@@ -15,6 +15,6 @@ def check_costs(result, mended):
     for cause in result["causes"]:
         stage, flips = cause["stage"], result["flipped"]
         back = {flip["index"] for flip in flips if mended[stage][flip["index"] - 1] == flip["reference"]["text"]}
-        assert {flip["index"] for flip in flips if stage in flip["restored_by"]} == back, result["summary"]
+        assert {flip["index"] for flip in flips if stage in flip["restored_by"]} == back, result["not_checked"]
         assert cause["restores"] == len(back)
-        assert 0 < len(back) < len(flips)
+        assert 0 < len(back) < len(flips), result["summary"]

@@ -14,6 +14,7 @@ from llava_trt.diagnosis.bugs.witness import Witness
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.measurements import Bug, Reproduction, SearchResult
 from llava_trt.diagnosis.recording.sides import Unavailable, torch_model
+from llava_trt.multiple_choice.questions import Index
 from llava_trt.progress import progress
 
 SEARCH = "the search for the bug"
@@ -22,7 +23,8 @@ SEARCH = "the search for the bug"
 def name_bugs(study: Study, seconds: float) -> dict[str, str]:
     """Returns the files that report and reproduce what was found."""
     side, baseline = study.reference.side, study.baseline
-    rows = [case for case in baseline.cases if not (case in study.answers and study.answers[case].error)]
+    answers_all = "requests" in study.subject.takes and study.answers
+    rows = [case for case, answer in study.answers.items() if not answer.error] if answers_all else baseline.cases
     with suppress(Unavailable), side.condition(side.holder.get()) as reference, running(None):
         if not rows or torch_model(reference) is None or not hasattr(reference.pipeline.prompt, "processor"):
             raise Unavailable("")
@@ -91,11 +93,25 @@ def _bugs(inquiry: Inquiry, proof: Proof) -> list[Bug]:
                     if not fewer or not _same_answer(witness, fewer, seen, False) or name == next(iter(proof.needed))
                 ],
                 **exhibits.in_words(proof, name, Change.description),
+                restored=_restored(witness, proof, name, explained),
                 **exhibits.side_by_side(witness, fewer, proof.changes, needed[-1].seen),
             )
         )
     _share_flips(bugs)
     return bugs
+
+
+def _restored(witness: Witness, proof: Proof, name: str, explained: list[Sighting]) -> list[Index] | None:
+    """Transformers keeps the other bugs. None if the count depends on which of their possible values is the true one."""
+
+    def comes_back(rest: Changes, seen: Sighting) -> bool:
+        case = seen.case
+        own = witness.study.baseline.answers[case].text
+        return not rest or case.outcome(witness.trials.reply(rest, seen)) == case.outcome(own)
+
+    rests = {without(changes, name) for changes in (proof.changes, *proof.rivals) if name in names(changes)}
+    first, *others = ([seen.case.index for seen in explained if comes_back(rest, seen)] for rest in rests)
+    return first if all(other == first for other in others) else None
 
 
 def _share_flips(bugs: list[Bug]) -> None:

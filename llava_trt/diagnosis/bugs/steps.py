@@ -156,11 +156,13 @@ class Run(ExitStack):
     def logits(self, prepared: Prepared, reply: Sequence[int]) -> Tensor:
         """A row for each token of the reply, and one for the token after it."""
         self.prompt = prepared.token_ids
-        token_ids = torch.tensor([self.prompt + ([] if self.stepwise else list(reply))])
+        # In one pass, a placeholder in the reply would be taken for one more row of the image.
+        stepwise = self.stepwise or self.image_id in reply
+        token_ids = torch.tensor([self.prompt + ([] if stepwise else list(reply))])
         inputs = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids), **prepared.tensors}
         inputs |= {name: (token_ids == self.image_id).long() for name in _PER_TOKEN if name in inputs}
         inputs = {name: value.to(self.model.device) for name, value in inputs.items() if torch.is_tensor(value)}
-        if not self.stepwise:
+        if not stepwise:
             rows = len(reply) + 1
             return self.model(**inputs, logits_to_keep=rows, use_cache=False).logits[0, -rows:].float().cpu()
         forced = [*reply, 0]

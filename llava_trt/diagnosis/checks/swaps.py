@@ -8,6 +8,7 @@ from llava_trt.diagnosis.checks.study import Study, expected_answer, shown_befor
 from llava_trt.diagnosis.checks.token_edits import edits, spelt_out
 from llava_trt.diagnosis.measurements import GENERATION_SETTINGS, Swap
 from llava_trt.diagnosis.recording import language_steps as steps
+from llava_trt.diagnosis.recording.distances import answer_gap
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.stages import INPUT_POINTS, LANGUAGE_STAGES, LINKS, STAGE_OF, STAGES, Stage, span_of, upstream
@@ -86,6 +87,8 @@ class _Swap:
             # Each row then costs one request, and the swap may be inexact, so it is tried on more.
             agreeing = spread([case for case in study.answers if case.index not in flipped], most_rows)
         cases = [case for case in study.baseline.cases if case in {*study.flipped, *agreeing}]
+        if "sampling" in self._stages and "odds" in self._subject.shows and all(map(self._has_same_odds, cases)):
+            self._replaceable |= set(span_of("logits", self._subject.shows))
         texts = self._texts(cases)
         in_process = "pipeline" in self._subject.shows
         if lacking := next((text for text in texts if text.unavailable or not (text.ok or in_process)), None):
@@ -100,6 +103,13 @@ class _Swap:
         study.found.restored[name] = [case.index for case in restored]
         tried = {"flips": len(study.flipped), "agreeing": len(agreeing)}
         study.found.swaps[name] = Swap(**tried, broken=[case.index for case in broken], caveat=self._caveat)
+
+    def _has_same_odds(self, case: Case) -> bool:
+        """If so, the reference can stand in for the stages that the subject hides."""
+        study, noise = self._study, self._study.floors.logit_noise
+        expected = study.expected(case, study.baseline.answers[case])
+        gap = answer_gap(expected, study.answers[case], noise.value) if expected else None
+        return gap is not None and noise.judge(gap) == "noise"
 
     def _texts(self, cases: Sequence[Case]) -> list[Record]:
         """Point by point rather than row by row, so that two sides that do not fit together change places seldom."""
