@@ -102,7 +102,7 @@ def _bugs(inquiry: Inquiry, proof: Proof) -> list[Bug]:
 
 
 def _restored(witness: Witness, proof: Proof, name: str, explained: list[Sighting]) -> list[Index] | None:
-    """Transformers keeps the other bugs. None if the count depends on which of their possible values is the true one."""
+    """Transformers keeps the other bugs. None if the count depends on which of their possible values is true."""
 
     def comes_back(rest: Changes, seen: Sighting) -> bool:
         case = seen.case
