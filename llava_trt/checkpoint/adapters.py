@@ -21,6 +21,7 @@ from llava_trt.checkpoint.files import (
     tensors_in,
 )
 from llava_trt.checkpoint.source import CheckpointSource
+from llava_trt.checkpoint.trained_parts import require_projector, require_saved_modules
 from llava_trt.checkpoint.weights import EMBEDDINGS, HEAD, Renames, rename, renamed
 from llava_trt.dtypes import Array
 from llava_trt.errors import UserError
@@ -45,28 +46,37 @@ class LowRank:
 
 def layered_tensors(source: CheckpointSource, renames: Renames) -> tuple[dict[str, StoredTensor], dict[str, LowRank]]:
     """The whole tensors, and the updates that are still to be merged into them, by canonical name."""
-    tensors = renamed(stored_tensors(source.base or source.folder), renames)
+    # A tensor of no known name is kept, to be refused once the model is known to be one that engines take.
+    base = renamed(stored_tensors(source.base or source.folder), [*renames, ("", "unknown.")])
     if source.base is None:  # A whole model may have mm_projector.bin beside it, but that is from before its tuning.
-        return tensors, {}
+        return base, {}
     folder = source.folder
     lora = (folder / ADAPTER_CONFIG).is_file()
-    extra = folder / (NON_LORA_FILE if lora else PROJECTOR_FILE)
-    own = (tensors_in(extra) if extra.is_file() else []) + (tensors_in(_adapter_file(folder)) if lora else [])
+    own = _lora_tensors(folder) if lora else tensors_in(folder / PROJECTOR_FILE)
     if empty := next((tensor.name for tensor in own if 0 in tensor.shape), None):
         raise UserError(
             f"{source.name} has no values for {empty}, as when DeepSpeed ZeRO-3 saves weights without gathering them. "
             "Recover them with its zero_to_fp32.py, and save them again."
         )
     factors: dict[str, dict[str, StoredTensor]] = {}
-    table = tensors.get(EMBEDDINGS)
+    whole: dict[str, StoredTensor] = {}
     for tensor in own:
         name = _WRAPPERS.sub("", tensor.name)
         if match := _FACTOR.fullmatch(name):
             factors.setdefault(match["module"], {})[match["factor"]] = tensor
         elif ".original_module." not in name:
             canonical = _canonical(name, renames)
-            tensors[canonical] = replace(tensor, name=tensors[canonical].name if canonical in tensors else name)
+            whole[canonical] = replace(tensor, name=base[canonical].name if canonical in base else name)
     settings = _read_settings(folder) if lora else {}
+    if not (factors if lora else whole):
+        raise UserError(
+            f"{_adapter_file(folder) if lora else folder / PROJECTOR_FILE} holds no trained weights, so the result "
+            "would be the base model. Save it again, or use another step of the training."
+        )
+    if lora:
+        require_saved_modules(source, settings.get("modules_to_save") or (), base.values(), own)
+        require_projector(source, base, whole)
+    tensors, table = base | whole, base.get(EMBEDDINGS)
     # PEFT trains a copy of each module to save, so a head that was tied keeps the base's table.
     copied = settings.get("modules_to_save") and not settings.get("ensure_weight_tying")
     if copied and table and tensors[EMBEDDINGS] is not table and HEAD not in tensors:
@@ -98,6 +108,16 @@ def _merge(base: StoredTensor, update: LowRank) -> Array:
     product *= update.scale
     product += base.read().reshape(product.shape).astype(np.float32)
     return product.reshape(base.shape)
+
+
+def _lora_tensors(folder: Path) -> list[StoredTensor]:
+    adapter = tensors_in(_adapter_file(folder))
+    if not (folder / NON_LORA_FILE).is_file():
+        return adapter
+    trained = tensors_in(folder / NON_LORA_FILE)
+    # A projector that training froze is still the one from pre-training.
+    frozen = (folder / PROJECTOR_FILE).is_file() and not any("mm_projector" in tensor.name for tensor in trained)
+    return (tensors_in(folder / PROJECTOR_FILE) if frozen else []) + trained + adapter
 
 
 def _adapter_file(folder: Path) -> Path:

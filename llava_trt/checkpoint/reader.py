@@ -19,11 +19,10 @@ from llava_trt.checkpoint.parts import Parts, load_parts
 from llava_trt.checkpoint.processors import describe_chat, generation_settings, plain_tokenizer, with_aspect
 from llava_trt.checkpoint.source import CheckpointSource, brings_code
 from llava_trt.checkpoint.templates import chat_template, end_of_reply
+from llava_trt.checkpoint.trained_parts import refuse_unused_weights
 from llava_trt.checkpoint.weights import EMBEDDINGS, HEAD, Renames, Weights
 from llava_trt.errors import UserError, first_line
 from llava_trt.options import Aspect
-
-logger = logging.getLogger(__name__)
 
 # `convert` records here how a checkpoint is benchmarked, which its new config would not tell.
 BENCHMARK_PROMPT_KEY = "llava_trt_benchmark_prompt"
@@ -64,10 +63,8 @@ def read_checkpoint(source: CheckpointSource) -> Checkpoint:
             f"{source.name} adapts the embeddings or the head, which its base model ties together. "
             "Untie them, merge with PEFT's merge_and_unload, and use the result."
         )
+    refuse_unused_weights(source, description, parts.config, parts.tensors)
     weights = Weights(description, merged(parts.tensors, parts.updates))
-    decoder = (name for name in parts.tensors if name.startswith("decoder.") and not name.endswith("inv_freq"))
-    if unused := [parts.tensors[name].name for name in decoder if name not in weights]:
-        logger.warning("config.json has no use for %d weight(s), such as %s. Check it.", len(unused), unused[0])
     return Checkpoint(source, description, weights, plain_tokenizer(parts.tokenizer), parts)
 
 

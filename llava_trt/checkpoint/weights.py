@@ -22,11 +22,7 @@ class Weights(Mapping[str, Array]):
     """Exactly the tensors that the description needs, each in the dtype that it was stored in."""
 
     def __init__(self, description: ModelDescription, stored: Mapping[str, StoredTensor]) -> None:
-        self.shapes = _decoder_shapes(description.decoder)
-        if description.vision:
-            self.shapes |= _tower_shapes(description.vision) | _projector_shapes(
-                description.vision, description.decoder
-            )
+        self.shapes = needed_shapes(description)
         self._stored = dict(stored)
         if description.decoder.tied_head and (shared := stored.get(EMBEDDINGS) or stored.get(HEAD)):
             self._stored = {EMBEDDINGS: shared, HEAD: shared, **stored}
@@ -63,6 +59,13 @@ class Weights(Mapping[str, Array]):
                     f"The weight {tensor.name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}. "
                     "Use the config that belongs to these weights."
                 )
+
+
+def needed_shapes(description: ModelDescription) -> Shapes:
+    shapes = _decoder_shapes(description.decoder)
+    if description.vision:
+        shapes |= _tower_shapes(description.vision) | _projector_shapes(description.vision, description.decoder)
+    return shapes
 
 
 def renamed(tensors: Iterable[StoredTensor], renames: Renames) -> dict[str, StoredTensor]:

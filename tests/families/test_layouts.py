@@ -50,16 +50,6 @@ def test_qlora_is_merged_into_an_unquantised_base(copy):
         read(folder)
 
 
-def test_a_lora_saved_before_training_ended_lacks_its_projector(checkpoints, copy, caplog):
-    folder = copy("original-lora")
-    (folder / "non_lora_trainables.bin").unlink()
-    with pytest.raises(UserError, match="non_lora_trainables"):
-        read(folder)
-    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(checkpoints("original")))
-    read(folder)
-    assert "base model's projector" in caplog.text
-
-
 def test_an_original_lora_may_bring_its_tokenizer(copy):
     folder = copy("original-lora")
     tiny_original.save_tokenizer(folder)
@@ -134,12 +124,6 @@ def test_an_older_processor_is_completed_in_a_conversion(copy, tmp_path):
     edit_json((folder := copy("llava")) / "processor_config.json", patch_size=None, num_additional_image_tokens=0)
     settings = json.loads((llava_trt.convert(folder, tmp_path / "out") / "processor_config.json").read_text())
     assert (settings["patch_size"], settings["num_additional_image_tokens"]) == (8, 1)
-
-
-def test_weights_that_the_config_leaves_out_are_named(copy, caplog):
-    edit_json((folder := copy("original")) / "config.json", num_hidden_layers=2)
-    read(folder)
-    assert "9 weight(s), such as model.layers.2." in caplog.text
 
 
 def test_an_original_lora_refuses_a_converted_base(checkpoints):

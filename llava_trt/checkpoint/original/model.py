@@ -1,24 +1,21 @@
 """An original checkpoint's flat config, as the transformers config and processor that compute the same."""
 
 import ast
-import logging
 import re
 from typing import Any
 
 from llava_trt.checkpoint.adapters import layered_tensors
 from llava_trt.checkpoint.configs import require
 from llava_trt.checkpoint.families.llava import MAX_PROJECTOR_LAYERS, RENAMES
-from llava_trt.checkpoint.files import ADAPTER_CONFIG, NON_LORA_FILE, read_json
 from llava_trt.checkpoint.original import tokenizer as tokens
 from llava_trt.checkpoint.original.towers import HELD, TRANSFORMERS_RENAMES, LoadedTower, load_tower
 from llava_trt.checkpoint.parts import Original, Parts
 from llava_trt.checkpoint.processors import TOKENIZER_FILES, load_generation_config, with_aspect
 from llava_trt.checkpoint.source import CheckpointSource
 from llava_trt.checkpoint.tower_source import TowerSource
+from llava_trt.checkpoint.trained_parts import require_tuned_tower
 from llava_trt.checkpoint.weights import EMBEDDINGS, HEAD, NEWLINE
 from llava_trt.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 ARCHITECTURES = {
     "LlavaLlamaForCausalLM": "llama",
@@ -35,7 +32,6 @@ _RENAMES = [
     (HELD, "tower.foreign."),
     (r"model\.(?=embed_tokens\.|norm\.|layers\.(?!.*inv_freq))", "decoder."),
     (r"lm_head\.", "decoder.lm_head."),
-    (r"(?=.*(mm_projector|vision_))", "unknown."),
 ]
 _NOT_THE_DECODERS = {"model_type", "architectures", "transformers_version", "_name_or_path"}
 # Forks of LLaVA switch on other image paths with these.
@@ -50,12 +46,7 @@ def load_original(source: CheckpointSource, tower_source: TowerSource, config: d
     tensors, updates = layered_tensors(source, _RENAMES)
     if f"projector.{projector_layers}.weight" in tensors:
         raise UserError("The checkpoint's projector has more layers than its mm_projector_type. Correct config.json.")
-    if unknown := next((tensor.name for name, tensor in tensors.items() if name.startswith("unknown.")), None):
-        raise UserError(
-            f"{source.name} holds {unknown}, which is no part of LLaVA's tower or projector. "
-            "Forks that change the image path are not supported; if the weight is unused, remove it."
-        )
-    _check_lora_has_projector(source, "projector.0.weight" in tensors)
+    require_tuned_tower(source, config, [*tensors, *updates])
     if EMBEDDINGS in tensors and (source.base or "vocab_size" not in config):
         decoder.vocab_size = tensors[EMBEDDINGS].shape[0]
     if not -decoder.vocab_size <= (decoder.pad_token_id or 0) < decoder.vocab_size:  # It was added for training.
@@ -76,17 +67,6 @@ def load_original(source: CheckpointSource, tower_source: TowerSource, config: d
         projector_layers, tower.open_clip, markup, tokens.default_template(decoder.model_type, tokenizer)
     )
     return Parts(model_config, processor, generation, RENAMES, tensors | tower.tensors, updates, original)
-
-
-def _check_lora_has_projector(source: CheckpointSource, found: bool) -> None:
-    """LLaVA's trainer writes the projector when training ends, and not in its checkpoint-N folders."""
-    if not (source.folder / ADAPTER_CONFIG).is_file() or (source.folder / NON_LORA_FILE).is_file():
-        return
-    missing = f"{source.name} has no {NON_LORA_FILE}, where LLaVA saves the projector when training ends"
-    if not found:
-        raise UserError(f"{missing}. Use the training's final folder, or copy that file here.")
-    if not read_json(source.folder / ADAPTER_CONFIG).get("modules_to_save"):
-        logger.warning("%s. The base model's projector is used, which is wrong if training changed it.", missing)
 
 
 def _decoder_config(source: CheckpointSource, config: dict[str, Any]) -> Any:
