@@ -14,7 +14,8 @@ def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
     """Build an engine from a hub id or a checkpoint folder, and return its folder.
 
     The keywords are the flags of `llava-trt build`. An engine that fails its self-check is still written, so that it
-    can be diagnosed, and `load` refuses it. If no engine is within `max_kl`, the nearest is written, with a warning.
+    can be diagnosed, and `load` refuses it. If no engine is shown to be within `max_kl`, the nearest is written, with
+    a warning.
     """
     own = {name: options.pop(name) for name in options.keys() & CalibrationOptions.model_fields.keys()}
     asked, chosen = validated(CalibrationOptions, own, "option"), validated(BuildOptions, options, "option")
@@ -25,10 +26,11 @@ def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
         return plain.build(model, output, **options)
     _refuse_what_cannot_be_calibrated(asked, chosen)
     from llava_trt.calibration.calibrate import calibrated
-    from llava_trt.calibration.requests import read_data
+    from llava_trt.calibration.requests import choose_requests, read_data
 
+    requests = choose_requests(read_data(asked), asked)
     plan, folder = plain.prepare_build(model, output, chosen.model_copy(update={"backend": "onnx"}))
-    with calibrated(plan, asked, read_data(asked)) as planned:
+    with calibrated(plan, asked, requests) as planned:
         plain.ensure_engine(planned, folder, mend=True)
     return folder
 

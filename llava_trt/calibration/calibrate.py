@@ -3,8 +3,7 @@
 import logging
 import math
 import shutil
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
@@ -14,12 +13,12 @@ from pydantic import ValidationError
 from safetensors import SafetensorError
 
 from llava_trt.calibration import checking, samples
-from llava_trt.calibration.choosing import Offers, Rung, ladder
+from llava_trt.calibration.choosing import Offers, Rung, ladder, smallest_that_fits
+from llava_trt.calibration.margin import FEWEST_GROUPS
 from llava_trt.calibration.options import CalibrationOptions
 from llava_trt.calibration.passes import Passes
-from llava_trt.calibration.requests import Requests, choose_requests
+from llava_trt.calibration.requests import Requests
 from llava_trt.checkpoint.reader import Checkpoint, read_checkpoint
-from llava_trt.diagnosis.asking.task import Task
 from llava_trt.engine.assemble import assemble
 from llava_trt.engine.build import write_engine
 from llava_trt.engine.cache import mark_used, scratch_folder
@@ -39,22 +38,24 @@ from llava_trt.storage import cache_dir, write_text
 logger = logging.getLogger(__name__)
 
 # Of the folder in the cache, and of the method that fills it.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @contextmanager
-def calibrated(build: BuildPlan, options: CalibrationOptions, task: Task | None) -> Iterator[BuildPlan]:
+def calibrated(build: BuildPlan, options: CalibrationOptions, requests: Requests) -> Iterator[BuildPlan]:
     """Yield `build` with a plan for its weights. Their files are locked until the block ends."""
     checkpoint = read_checkpoint(build.source)
     settings = build.settings(checkpoint.description)
-    requests = choose_requests(task, checkpoint.description.chat.benchmark_prompt, options.max_new_tokens)
-    asked = [[(case.digest, case.max_new_tokens) for case in side] for side in (requests.taught, requests.held_back)]
+    requests = requests.worded(checkpoint.description.chat.benchmark_prompt)
+    sides = requests.taught, requests.held_back
+    asked = [[(group, case.digest, case.max_new_tokens) for group, case in side] for side in sides]
     key = fingerprint(
         FORMAT_VERSION, build.source.identity, build.environment, asked, options.tiling, settings.max_seq_len
     )
     with _workspace(key) as folder:
-        _require_room(checkpoint, folder)
-        taught, held_back = _record(build, checkpoint, requests, options.tiling, folder)
+        _require_room(checkpoint, folder, sum(tokens for tokens, _ in samples.ENOUGH.values()))
+        held_back, taught = _record(build, checkpoint, requests, options, folder)
+        _require_room(checkpoint, folder, sum(len(sample.embeds) for sample in (*taught, *held_back)))
         passes = Passes(checkpoint, folder, taught, held_back)
 
         def measure(rung: Rung) -> HeldBack:
@@ -63,20 +64,27 @@ def calibrated(build: BuildPlan, options: CalibrationOptions, task: Task | None)
                 write_text(path, checking.check(checkpoint, settings, weights, held_back, expected).model_dump_json())
             return HeldBack.model_validate_json(path.read_bytes())
 
+        def fits(rung: Rung) -> bool:
+            with progress(f"Trying a decoder of {rung.nbytes / 1e6:,.0f} MB"):
+                return measure(rung).is_within(options.max_kl)
+
         rungs = _rungs(checkpoint, passes.offers(), settings.weights)
         if not (folder / CHECKSUMS_FILE).exists():
             write_checksums(folder, [file.name for file in folder.glob("[!.]*")])
-        rung = _smallest_within(options.max_kl, rungs, measure) if options.max_kl else rungs[-1]
+        rung = smallest_that_fits(rungs, fits) if options.max_kl else rungs[-1]
         record = Calibration(
             plan=rung.plan,
             costs={name: offer.cost for name, offer in rung.offers.items()},
             source=key,
-            own_text=requests.own_text,
+            own_text=requests.data is None,
             max_kl=options.max_kl,
             held_back=measure(rung),
         )
         if not record.within_budget:
-            logger.warning("No plan is within --max-kl %g. The nearest has %.3g.", options.max_kl, record.held_back.kl)
+            logger.warning(
+                "No plan is shown to be within --max-kl %g. The nearest may have up to %.3g.",
+                *(options.max_kl, record.held_back.kl_bound),
+            )
         yield replace(build, calibration=record, rounded=PlannedWeights(folder, rung.plan))
 
 
@@ -97,7 +105,7 @@ def _workspace(key: str) -> Iterator[Path]:
 
 
 def _record(
-    build: BuildPlan, checkpoint: Checkpoint, requests: Requests, tiling: bool, folder: Path
+    build: BuildPlan, checkpoint: Checkpoint, requests: Requests, options: CalibrationOptions, folder: Path
 ) -> tuple[list[samples.Sample], list[samples.Sample]]:
     """A plain int8 engine writes the replies. They need only be likely ones."""
     with ExitStack() as stack:
@@ -108,13 +116,14 @@ def _record(
             plan = replace(build, options=build.options.model_copy(update=plain))
             scratch = stack.enter_context(scratch_folder())
             manifest = write_engine(plan, checkpoint, plan.settings(checkpoint.description), scratch)
-            pipeline, _ = assemble(scratch, manifest, LoadOptions(tiling=tiling))
+            pipeline, _ = assemble(scratch, manifest, LoadOptions(tiling=options.tiling))
             stack.callback(pipeline.language.close)
             return pipeline
 
-        return (
-            samples.record(folder, "taught", requests.taught, requests.own_text, draft),
-            samples.record(folder, "held-back", requests.held_back, requests.own_text, draft),
+        at_random, fewest_groups = requests.data is None, FEWEST_GROUPS if options.max_kl else 0
+        return (  # The held-back ones come first, as too few of them end the build.
+            samples.record(folder, "held-back", requests.held_back, at_random, draft, fewest_groups),
+            samples.record(folder, "taught", requests.taught, at_random, draft),
         )
 
 
@@ -134,20 +143,8 @@ def _rungs(checkpoint: Checkpoint, offers: Offers, kind: str | None) -> list[Run
     return [rung for rung in rungs if rung.nbytes <= limit] or rungs[:1]
 
 
-def _smallest_within(budget: float, rungs: list[Rung], measure: Callable[[Rung], HeldBack]) -> Rung:
-    """With a standard error to spare, since other requests will differ from these. Failing that, the largest."""
-
-    def fits(rung: Rung) -> bool:
-        with progress(f"Trying a decoder of {rung.nbytes / 1e6:,.0f} MB"):
-            result = measure(rung)
-        return result.kl + result.kl_error <= budget
-
-    return rungs[bisect_left(rungs, True, hi=len(rungs) - 1, key=fits)]
-
-
-def _require_room(checkpoint: Checkpoint, folder: Path) -> None:
+def _require_room(checkpoint: Checkpoint, folder: Path, tokens: int) -> None:
     decoder = checkpoint.description.decoder
-    tokens = sum(tokens for tokens, _ in samples.ENOUGH.values())
     weights = sum(math.prod(shape) for name, shape in checkpoint.weights.shapes.items() if name.startswith("decoder."))
     widest = max(decoder.mlp_size, decoder.hidden_size)
     per_layer = 4 * (6 * widest**2 + 8 * tokens * decoder.hidden_size + 3 * tokens * widest)

@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
 from llava_trt.backends.base import BuildSettings, Engine
 from llava_trt.backends.onnx.runner import OnnxRunner
 from llava_trt.backends.onnx.session import Cores
-from llava_trt.calibration.samples import Sample
+from llava_trt.calibration.margin import estimate
+from llava_trt.calibration.samples import Sample, count_groups
 from llava_trt.checkpoint.reader import Checkpoint
 from llava_trt.dtypes import Array
 from llava_trt.engine.cache import scratch_folder
@@ -35,11 +34,18 @@ def check(
                 changed += bool((original.argmax(-1) != logits.argmax(-1)).any())
         finally:
             runner.close()
+    groups = [sample.group for sample in samples]
     # Certain tokens, such as the end of a one-letter answer, would water down a mean over all of them.
-    values = max(np.concatenate(divergences), np.array([row[0] for row in divergences]), key=np.mean)
-    # KL is heavy-tailed, so a few values that happen to be close prove nothing.
-    error = max(values.std(), values.mean()) / np.sqrt(len(values))
-    return HeldBack(requests=len(samples), changed=changed, kl=float(values.mean()), kl_error=float(error))
+    both = estimate(divergences, groups), estimate([own[:1] for own in divergences], groups)
+    larger = max(both, key=lambda one: one.mean)
+    return HeldBack(
+        requests=len(samples),
+        groups=count_groups(samples),
+        changed=changed,
+        kl=larger.mean,
+        kl_error=larger.error,
+        kl_bound=max(one.bound for one in both),
+    )
 
 
 def _runner(checkpoint: Checkpoint, settings: BuildSettings, weights: PlannedWeights, folder: Path) -> OnnxRunner:

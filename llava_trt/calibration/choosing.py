@@ -1,9 +1,13 @@
 """From what each way of rounding costs, to a ladder of plans: the best for each size, smallest first."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from llava_trt.graphs.weight_plan import Choice, WeightPlan
 from llava_trt.options import Frozen
+
+# A plan is tried only if it is expected to have this many times the KL of the last one tried.
+_STEP = 1.25
 
 
 class Offer(Frozen):
@@ -28,6 +32,10 @@ class Rung:
     @property
     def nbytes(self) -> int:
         return sum(offer.nbytes for offer in self.offers.values())
+
+    @property
+    def cost(self) -> float:
+        return sum(offer.cost for offer in self.offers.values())
 
 
 def choices_for(inputs: int) -> list[Choice]:
@@ -57,3 +65,20 @@ def ladder(offers: Offers) -> list[Rung]:
         chosen = chosen | {name: offer}
         rungs.append(Rung(chosen))
     return rungs
+
+
+def smallest_that_fits(rungs: list[Rung], fits: Callable[[Rung], bool]) -> Rung:
+    """Failing that, the largest.
+
+    The order of the trials is fixed beforehand, and the first failure ends them. So a plan that is over the budget is
+    chosen only if the first such plan passes, and many trials are no riskier than one. A search would seek out luck.
+    """
+    chosen = rungs[-1]
+    if not fits(chosen):
+        return chosen
+    for rung in reversed(rungs[:-1]):
+        if rung.cost >= _STEP * chosen.cost or rung is rungs[0]:
+            if not fits(rung):
+                break
+            chosen = rung
+    return chosen

@@ -12,7 +12,7 @@ class CalibrationOptions(FileOptions):
     calibrate: str | None = None
     """Round the weights so as to keep the answers to these requests: a file, or a benchmark's name (onnx)."""
     max_kl: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    """Choose each layer's precision, for the smallest engine within this mean KL from the original (onnx)."""
+    """Choose each layer's precision, for the smallest decoder shown to keep within this mean KL (onnx)."""
     tiling: bool = True
     """Split the images of --calibrate into tiles, if the model does. Give --no-tiling if the engine will run so."""
     limit: PositiveInt | None = None

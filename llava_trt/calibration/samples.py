@@ -1,13 +1,14 @@
 """Each request as the decoder sees it: the prompt's embeddings, and a reply."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from llava_trt.calibration.requests import Numbered
 from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.dtypes import Array
 from llava_trt.errors import EngineError, UserError
@@ -27,6 +28,7 @@ ENOUGH = {"taught": (16_000, 12), "held-back": (8_000, 8)}
 class Sample:
     embeds: Array  # [tokens, hidden]: the prompt, and the reply but for its last token
     reply: Array
+    group: int
 
     @property
     def asked(self) -> slice:
@@ -35,28 +37,37 @@ class Sample:
 
 
 def record(
-    folder: Path, kind: str, cases: Sequence[Case], at_random: bool, draft: Callable[[], Pipeline]
+    folder: Path, kind: str, cases: Numbered, at_random: bool, draft: Callable[[], Pipeline], fewest_groups: int = 0
 ) -> list[Sample]:
     """Those already in `folder` are kept."""
     (tokens, requests), samples, total = ENOUGH[kind], list[Sample](), 0
     with progress(f"Answering the {kind} requests", tokens) as advance:
-        for number, case in enumerate(cases):
-            if total >= tokens and number >= requests:
+        for number, (group, case) in enumerate(cases):
+            if total >= tokens and number >= requests and count_groups(samples) >= fewest_groups:
                 break
             if not (path := folder / f"{kind}.{number}.safetensors").exists():
-                if (sample := _answer(draft(), case, number if at_random else None)) is None:
+                if (arrays := _answer(draft(), case, number if at_random else None)) is None:
                     continue
                 with atomic_file(path) as scratch:
-                    save_file(vars(sample), scratch)
-            samples.append(Sample(**load_file(path)))
+                    save_file(arrays, scratch)
+            samples.append(Sample(**load_file(path), group=group))
             total += len(samples[-1].embeds)
             advance(len(samples[-1].embeds))
     if not samples:
         raise UserError(f"None of the {kind} requests can be run. Mend what the warnings name.")
+    if (groups := count_groups(samples)) < fewest_groups:
+        raise UserError(
+            f"--max-kl needs {fewest_groups} held-back pictures or questions, and only {groups} can be run. "
+            "Mend what the warnings name, or give --calibrate more."
+        )
     return samples
 
 
-def _answer(pipeline: Pipeline, case: Case, seed: int | None) -> Sample | None:
+def count_groups(samples: list[Sample]) -> int:
+    return len({sample.group for sample in samples})
+
+
+def _answer(pipeline: Pipeline, case: Case, seed: int | None) -> dict[str, Array] | None:
     """Alone and uncached, so that the same request always gets the same reply."""
     try:
         prompt, embeds = pipeline.prepare(case.conversation())
@@ -72,4 +83,4 @@ def _answer(pipeline: Pipeline, case: Case, seed: int | None) -> Sample | None:
         seed=seed,
     )
     reply = pipeline.submit(LanguageRequest(prompt, embeds, sampling, bypass_cache=True)).result().token_ids
-    return Sample(np.concatenate([embeds, pipeline.embed(reply[:-1])]), np.array(reply))
+    return {"embeds": np.concatenate([embeds, pipeline.embed(reply[:-1])]), "reply": np.array(reply)}

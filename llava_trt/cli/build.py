@@ -50,23 +50,38 @@ def run(
         say(f"Engine: {folder} ({manifest.settings.backend}, {sum(manifest.files.values()) / 1e6:,.0f} MB)")
         _show(check)
     if calibrated:
-        for line in _account(calibrated, manifest.files["decoder.weights"]):
+        for line in _account(calibrated, manifest.settings, manifest.files["decoder.weights"]):
             (note if as_json else say)(line)
     elif meaning := _meaning(check, manifest.settings):
         (note if as_json else say)(meaning)
     return Status.FAILED if check.status == "failed" or (calibrated and not calibrated.within_budget) else Status.DONE
 
 
-def _account(calibration: "Calibration", nbytes: int) -> list[str]:
+def _account(calibration: "Calibration", settings: "BuildSettings", nbytes: int) -> list[str]:
     held, narrow = calibration.held_back, sum(choice.bits == 4 for choice in calibration.plan.values())
-    requests = "texts of the model's own" if calibration.own_text else "requests"
+    if calibration.own_text:
+        evidence, unmeasured = f"{held.requests} texts of the model's own", "Your requests, and any with pictures,"
+    else:
+        evidence = f"{held.requests} requests ({held.groups} different pictures or questions)"
+        unmeasured = "Requests of another kind"
     lines = [
         f"The decoder takes {nbytes / 1e6:,.0f} MB, with {narrow} of its {len(calibration.plan)} matrices at 4 bits.",
-        f"The self-check's KL is on random words. On {held.requests} {requests} that were held back, it is "
-        f"{held.kl:.2g} (give or take {held.kl_error:.1g}), and {held.changed} of the replies change.",
+        f"The self-check's KL is on random words. On {evidence} that were held back, it is {held.kl:.2g}, "
+        f"and {held.changed} of the replies change.",
     ]
-    if not calibration.within_budget:
-        lines.append(f"That is over --max-kl {calibration.max_kl:g}. Raise the budget, or do not quantise.")
+    if calibration.max_kl:
+        margin = f"With a margin for chance, the mean KL on more like them may be up to {held.kl_bound:.3g}"
+        if calibration.within_budget:
+            lines.append(f"{margin}, which is within --max-kl {calibration.max_kl:g}.")
+        else:
+            lines.append(
+                f"{margin}, which is over --max-kl {calibration.max_kl:g}. Raise the budget, or do not quantise."
+            )
+    else:
+        lines.append("That figure has no margin for chance. --max-kl leaves one.")
+    lines.append(f"{unmeasured} were not measured, and may change more. `llava-trt diagnose --data` measures them.")
+    if settings.vision_weights or settings.vision_dtype != "float32":
+        lines.append("The KL is the decoder's alone. Rounding the vision tower adds to it.")
     return lines
 
 

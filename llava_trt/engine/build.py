@@ -85,7 +85,7 @@ def write_engine(plan: BuildPlan, checkpoint: Checkpoint, settings: BuildSetting
         write_newline(folder, checkpoint.weights[NEWLINE])
     (folder / TOKENIZER_FILE).write_text(checkpoint.tokenizer.to_str(), encoding="utf-8")
     return Manifest(
-        format_version=2 if plan.calibration else 1,
+        format_version=3 if plan.calibration else 1,
         calibration=plan.calibration,
         fingerprint=plan.fingerprint,
         source=Source.of(plan.source),

@@ -18,8 +18,8 @@ from llava_trt.options import CheckpointOptions, Frozen
 from llava_trt.storage import write_text
 
 MANIFEST_FILE = "llava-trt-engine.json"
-# Version 2 adds `calibration`, and only an engine that has it is marked so.
-FORMAT_VERSION = 2
+# Version 2 adds `calibration`, and version 3 its margin. Only a calibrated engine is marked so.
+FORMAT_VERSION = 3
 _MAX_SIZE = 2**31
 _NOT_SIZES = ("placeholder_id", "resample")
 
@@ -65,6 +65,13 @@ class HeldBack(Frozen):
     kl: float
     """The mean over first tokens or over all tokens, whichever is larger."""
     kl_error: float
+    groups: int | None = None
+    """How many different pictures or questions the requests have. Version 2 lacks this and the next."""
+    kl_bound: float | None = None
+    """`kl`, with a margin for how few and how varied the groups are."""
+
+    def is_within(self, budget: float | None) -> bool:
+        return budget is None or (self.kl_bound is not None and self.kl_bound <= budget)
 
 
 class Calibration(Frozen):
@@ -79,7 +86,7 @@ class Calibration(Frozen):
 
     @property
     def within_budget(self) -> bool:
-        return self.max_kl is None or self.held_back.kl <= self.max_kl
+        return self.held_back.is_within(self.max_kl)
 
 
 class Manifest(Frozen):

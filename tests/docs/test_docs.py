@@ -41,7 +41,7 @@ def test_the_readme_runs_and_its_story_ends_as_told(checkpoints, models, cli, tm
         return re.sub(r"MMBench_DEV_\w+|AI2D_TEST|mmbench_\w+\.tsv", "questions.tsv", code)
 
     monkeypatch.chdir(tmp_path)
-    quiz.write_questions(tmp_path / "questions.tsv")
+    quiz.write_questions(tmp_path / "questions.tsv", 40)
     (tmp_path / "cat.jpg").write_bytes(tiny.picture(format="JPEG"))
     served = []
     monkeypatch.setattr("uvicorn.Server.run", lambda server, _sockets: served.append(server))  # It would never return.

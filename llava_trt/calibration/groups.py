@@ -1,0 +1,34 @@
+"""Which requests belong together. A group is held back whole or not at all, and is one piece of evidence."""
+
+from collections.abc import Hashable
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from llava_trt.diagnosis.asking.cases import Case
+from llava_trt.multiple_choice.questions import Question
+
+Groups = list[list[Case]]
+
+
+def grouped(cases: list[Case], questions: list[Question], by_image: bool) -> Groups:
+    """Requests that share an image or else their words, a question's rotations, and the turns of one chat."""
+    question_of = {row.index: question.index for question in questions for row in question.rows}
+    chats = {case: case.conversation().messages for case in cases if not (questions or case.row.images)}
+    asked = set(chats.values())
+
+    def marks_of(case: Case) -> list[Hashable]:
+        if messages := chats.get(case):
+            return [messages[:end] for end in range(1, len(messages) + 1) if messages[:end] in asked]
+        images: list[Hashable] = [image.digest for image in case.row.images if by_image]
+        return (images or [case.row.question]) + ([("question", question_of[case.index])] if questions else [])
+
+    sets: DisjointSet = DisjointSet()
+    marks = list(map(marks_of, cases))
+    for own in marks:
+        for mark in own:
+            sets.add(mark)
+            sets.merge(own[0], mark)
+    groups: dict[Hashable, list[Case]] = {}
+    for case, own in zip(cases, marks, strict=True):
+        groups.setdefault(sets[own[0]], []).append(case)
+    return list(groups.values())
