@@ -30,7 +30,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: server
-          image: llava-trt:0.1.0  # Built from the Dockerfile. Put your registry in front.
+          image: llava-trt:0.2.0  # Built from the Dockerfile. Put your registry in front.
           args: [serve, /engines/llava, --served-model-name, llava, --host, 0.0.0.0, --port, "8000", --drain-timeout, "60"]
           env:
             - name: LLAVA_TRT_API_KEY

@@ -8,7 +8,7 @@ from typing import Any
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The whole public API. Each name is imported on first use, so that `--help` stays instant; `__init__.pyi` lists
 # them again for editors.

@@ -72,7 +72,8 @@ def _kl(found: Measurements, allowed: float) -> Limit:
         return Limit("kl", allowed, None, None, "--allow-kl needs every token's odds, which the engine does not show")
     total = (found.rows + found.uncompared if found.answered else found.uncompared or found.rows) + found.left_out
     account = f"the mean KL is {_beside(kl.mean, allowed)} ({allowed:g} allowed), over {count(kl.tokens, 'token')} "
-    account += f"from {kl.rows:,} of {count(total, 'prompt')}, {kl.with_images or 'none'} of them with a picture"
+    account += f"from {kl.rows:,} of {count(total, 'prompt')}"
+    account += f", {kl.with_images or 'none'} of them with a picture" * (kl.with_images is not None)
     if lacking := max(kl.missing, found.uncompared * found.answered):
         account += f", but a side gave no odds for {count(lacking, 'prompt')}"
     elif lacking := found.left_out * (found.left_out > MOST_LEFT_OUT * total):

@@ -108,7 +108,7 @@ class Divergence(Saved):
     """Of the prompts with pictures or of those without, whichever is higher."""
     rows: int
     tokens: int
-    with_images: int = 0
+    with_images: int | None = None
     """Of `rows`."""
     missing: int = 0
     """Rows that were chosen, and for which a side gave no logits."""

@@ -1,0 +1,56 @@
+"""What commit 183afbf wrote, for a model like that of the first samples. Never remake a sample."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import llava_trt
+from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.report import summary
+from llava_trt.diagnosis.verdict import judge
+from llava_trt.engine.manifest import MANIFEST_FILE, read_manifest
+from tests.formats.sample_weights import fill
+
+SAMPLES = Path(__file__).parent / "v2"
+
+
+@pytest.fixture(autouse=True)
+def samples(tmp_path, monkeypatch):
+    shutil.copytree(SAMPLES, tmp_path, dirs_exist_ok=True)
+    for name in ("0.png", "1.png", "questions.csv"):
+        shutil.copy(SAMPLES.with_name("v1") / name, tmp_path)
+    for archive in SAMPLES.glob("*.tar.xz"):
+        shutil.unpack_archive(archive, tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+
+
+def test_an_engines_checksums_still_tell_whether_it_is_whole(cli):
+    asking = ("generate", "engine", "--prompt", "what", "--image", "0.png", "--max-new-tokens", 6, "--json")
+    assert cli(*asking).status == 2
+    fill(Path("engine"))
+    assert cli(*asking).json["token_ids"] == [182, 11, 197, 214, 186, 197]
+
+
+def test_a_calibrated_engines_manifest_keeps_every_field():
+    stored = json.loads(shutil.copy("calibrated-manifest.json", Path(MANIFEST_FILE)).read_bytes())
+    for name, size in stored["files"].items():
+        Path(name).write_bytes(bytes(size))
+    assert stored["format_version"] == 2
+    assert read_manifest(Path()).model_dump(mode="json", exclude_unset=True) == stored
+
+
+def test_traces_stand_in_for_the_reference_of_an_engine_and_of_a_dump():
+    fill(Path("engine"))
+    assert llava_trt.diagnose("engine", "questions.csv", traces="traces", max_new_tokens=2)["verdict"] == "match"
+    assert llava_trt.diagnose("dump", reference="/sample", traces="traces", dtype="float32")["verdict"] == "match"
+
+
+def test_measurements_are_judged_as_they_were():
+    stored = json.loads(Path("diagnosis.json").read_text())
+    found = Measurements.model_validate_json(Path("measurements.json").read_text())
+    result = summary.result(found, judge(found))
+    assert (stored["verdict"], stored["gate"]["passed"]) == ("drift", True)
+    assert {name: result[name] for name in stored} | {"summary": []} == stored | {"summary": []}
+    assert "picture" not in result["summary"][1], "they do not say how many prompts had one"
