@@ -6,9 +6,7 @@ from typing import NamedTuple
 from llava_trt.diagnosis.asking.arguments import Arguments
 from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.asking.task import Task
-from llava_trt.diagnosis.checks.dtype import ROUGHEST, dtypes_shown
 from llava_trt.diagnosis.measurements import Measurements
-from llava_trt.diagnosis.recording.profile import Precision
 from llava_trt.diagnosis.recording.sides import Holder
 from llava_trt.diagnosis.recording.traces import Store
 from llava_trt.diagnosis.reference.checkpoint import Reference, find_source, open_reference
@@ -19,17 +17,13 @@ from llava_trt.diagnosis.subjects.runner import Runner
 from llava_trt.engine.cache import scratch_folder
 from llava_trt.engine.manifest import Source
 from llava_trt.engine.model import Model
-from llava_trt.errors import UserError, validated
-from llava_trt.options import LoadOptions, flag_for
+from llava_trt.errors import UserError
 from llava_trt.storage import expanded
 
 
 class Opened(NamedTuple):
     subject: Runner
     cases: list[Case]
-    precision: Precision
-    assumed: str | None
-    """The flag that would give a dtype which is neither stated nor shown."""
     found: Measurements
 
 
@@ -70,7 +64,6 @@ class Opener:
             raise UserError(
                 "No request that can be asked has a picture, so --vision-engine would go untested. Add one."
             )
-        runner = Runner(subject, reference, self._scratch, shared)
         found = Measurements(
             model=subject.name,
             engine=subject.label,
@@ -82,10 +75,9 @@ class Opener:
             allow_flips=self._arguments.settings.allow_flips,
             allow_kl=self._arguments.settings.allow_kl,
         )
-        precision, assumed = _precision(runner, cases, self._arguments.loading, found)
         if shared.note and (reference.profile.in_one_piece or not shared.unshown.isdisjoint(subject.shows)):
             found.note(shared.note)
-        return Opened(runner, cases, precision, assumed, found)
+        return Opened(Runner(subject, reference, self._scratch, shared), cases, found)
 
     def reference(self, own: Source | None, rival: Holder | None = None) -> Reference:
         """`own` is the checkpoint that the subject was made from, if that is known."""
@@ -111,23 +103,3 @@ class Opener:
             subject = self._stack.enter_context(closing(opened))
         check_abilities(subject)
         return subject
-
-
-def _precision(
-    runner: Runner, cases: list[Case], options: LoadOptions, found: Measurements
-) -> tuple[Precision, str | None]:
-    """What the user says counts first, then what the subject says, and then what its numbers show."""
-    subject = runner.subject
-    said = {} if isinstance(subject, PipelineSubject) else options.model_dump(exclude_none=True)
-    known = {name: value for name in Precision.model_fields if (value := said.get(name) or getattr(subject, name))}
-    if "dtype" in known:
-        known = {"vision_dtype": known["dtype"]} | known
-    elif shown := dtypes_shown(runner, cases):
-        found.note(f"No --dtype was given. The engine's odds show that it computes in {shown['dtype']}.")
-        known = shown | known
-    dtype = known.get("dtype", ROUGHEST)
-    precision = validated(
-        Precision, {"dtype": dtype, "vision_dtype": ROUGHEST, "embeds_dtype": dtype} | known, "subject's"
-    )
-    found.floor = precision.name
-    return precision, next((flag_for(name) for name in ("dtype", "vision_dtype") if name not in known), None)

@@ -9,7 +9,7 @@ from llava_trt.diagnosis.asking.arguments import Location, sort_arguments
 from llava_trt.diagnosis.asking.cases import Scorer
 from llava_trt.diagnosis.asking.settings import JUNIT_FILE, MEASUREMENTS_FILE, REPORT_FILE, RESULT_FILE, SUMMARY_FILE
 from llava_trt.diagnosis.asking.task import read_task
-from llava_trt.diagnosis.checks.dtype import doubt_assumed_rounding
+from llava_trt.diagnosis.checks.dtype import doubt_assumed_rounding, find_precision
 from llava_trt.diagnosis.checks.examine import examine
 from llava_trt.diagnosis.checks.quantised import explain_quantising
 from llava_trt.diagnosis.checks.resizer import with_same_resizer
@@ -56,7 +56,8 @@ def diagnose(
         opener = Opener(arguments, task, stack)
         if arguments.settings.record_only:
             return record_only(opener, arguments)
-        subject, cases, precision, assumed, found = opener.open()
+        subject, cases, found = opener.open()
+        precision, assumed = find_precision(subject, cases, arguments.loading, found)
         subject = with_same_resizer(subject, cases, found)
         study = examine(subject, cases, task.questions, precision, arguments.settings, scorer, found)
         if assumed:

@@ -21,12 +21,12 @@ from llava_trt.diagnosis.verdict import judge
 from tests.diagnosis.test_verdict import check, flip, measured
 
 
-def test_rows_that_the_engine_has_no_room_for_are_differences(bench):
+def test_rows_that_the_engine_has_no_room_for_are_no_changed_answers_and_no_pass(bench):
     lengths = sorted(row["prompt_tokens"] for row in _prompt_lengths(bench))
     over = sum(length >= lengths[0] + 2 for length in lengths)
     found = bench.diagnose(Subject(bench.engine(max_seq_len=lengths[0] + 2), bench.checkpoint()))
-    assert (found["verdict"], found["rows"], found["flips"]) == ("inconclusive", 8, over)
-    assert f"{over} prompts did not fit" in " ".join(found["summary"])
+    assert (found["verdict"], found["rows"], found["flips"]) == ("inconclusive", 8 - over, 0)
+    assert f"{over} prompts too long for the engine's" in " ".join(found["summary"])
 
 
 def _prompt_lengths(bench):

@@ -32,12 +32,13 @@ def test_a_healthy_server_matches_as_far_as_it_shows(cli, bench, questions, tmp_
     with serving(bench.engine()) as server:
         arguments = ("diagnose", server.url, "--data", questions, "--limit", 2, "--max-new-tokens", 4, "-o", tmp_path)
         outcome = cli(*arguments, "--reference", bench.checkpoint(), "--json")
+        page = (tmp_path / "report.html").read_text()
         assert "Name that with --reference" in cli(*arguments).err
         assert "cannot apply to a URL" in cli(*arguments, "--reference", bench.checkpoint(), "--weights", "int4").err
 
     assert (outcome.status, outcome.json["verdict"]) == (0, "match")
     assert outcome.json["stages"]["projector"] == "not checked"
-    assert "match" in (tmp_path / "report.html").read_text()
+    assert "match" in page
 
 
 SERVED = ["double BOS", "crop for pad", "int4 decoder", "EXIF and alpha ignored", "tiling lost", "one bad tower layer"]

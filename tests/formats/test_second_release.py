@@ -7,11 +7,15 @@ from pathlib import Path
 import pytest
 
 import llava_trt
+from eval import quiz
+from llava_trt.checkpoint.reader import read_checkpoint
+from llava_trt.checkpoint.source import locate
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.report import summary
 from llava_trt.diagnosis.verdict import judge
 from llava_trt.engine.manifest import MANIFEST_FILE, read_manifest
-from tests.formats.sample_weights import fill
+from tests.formats.sample_weights import fill, weight
+from tests.support import tiny
 
 SAMPLES = Path(__file__).parent / "v2"
 
@@ -37,14 +41,29 @@ def test_a_calibrated_engines_manifest_keeps_every_field():
     stored = json.loads(shutil.copy("calibrated-manifest.json", Path(MANIFEST_FILE)).read_bytes())
     for name, size in stored["files"].items():
         Path(name).write_bytes(bytes(size))
+    unchecked = {"self_check": None}  # The engine's own files are not kept.
     assert stored["format_version"] == 2
-    assert read_manifest(Path()).model_dump(mode="json", exclude_unset=True) == stored
+    assert read_manifest(Path()).model_dump(mode="json", exclude_unset=True) | unchecked == stored | unchecked
 
 
-def test_traces_stand_in_for_the_reference_of_an_engine_and_of_a_dump():
+def test_traces_stand_in_for_the_reference():
     fill(Path("engine"))
     assert llava_trt.diagnose("engine", "questions.csv", traces="traces", max_new_tokens=2)["verdict"] == "match"
-    assert llava_trt.diagnose("dump", reference="/sample", traces="traces", dtype="float32")["verdict"] == "match"
+
+
+def test_a_dump_still_matches_its_model():
+    decoder = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "image_size": 16}
+    folder = tiny.llava(Path("model"), decoder=decoder, vision=tower)
+    weights = read_checkpoint(locate(folder)).weights
+    made_up = {weights._stored[name].name: weight(name, weights[name].size) for name in weights}
+
+    def put_back(tensors):
+        for name, values in made_up.items():
+            tensors[name].view(-1).numpy()[:] = values
+
+    quiz.edit_weights(folder, put_back)
+    assert llava_trt.diagnose("dump", reference=folder, dtype="float32")["verdict"] == "match"
 
 
 def test_measurements_are_judged_as_they_were():

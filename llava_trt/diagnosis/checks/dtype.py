@@ -9,14 +9,16 @@ from llava_trt.diagnosis.checks.study import expected_answer
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.recording import language_steps
 from llava_trt.diagnosis.recording.distances import answer_gap
+from llava_trt.diagnosis.recording.profile import Precision
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.survey import TOP, Answer
 from llava_trt.diagnosis.reference import pictures, probes
 from llava_trt.diagnosis.subjects.runner import Runner
+from llava_trt.errors import validated
 from llava_trt.numerics.floor import NOISE_MULTIPLE
-from llava_trt.options import DType
+from llava_trt.options import DType, LoadOptions, flag_for
 
-ROUGHEST: DType = "bfloat16"
+_ROUGHEST: DType = "bfloat16"
 # Float32 rounding alone moves the likeliest logits by less than this, and no 16-bit dtype comes so close.
 SAME_ODDS = 1e-4
 # A logit is 128 to 256 steps of bfloat16 in size, and 1,024 to 2,048 steps of float16.
@@ -25,7 +27,29 @@ _STEPS = 2.0 ** np.arange(-12, 1)
 _LEAST_GAPS, _ON_A_GRID = 14, 0.9
 
 
-def dtypes_shown(subject: Runner, cases: Sequence[Case]) -> dict[str, DType]:
+def find_precision(
+    runner: Runner, cases: Sequence[Case], options: LoadOptions, found: Measurements
+) -> tuple[Precision, str | None]:
+    """What the user says counts first, then what the subject says, and then what its numbers show.
+
+    With it comes the flag that would give a dtype which had to be assumed.
+    """
+    subject = runner.subject
+    said = {} if "pipeline" in subject.shows else options.model_dump(exclude_none=True)
+    known = {name: value for name in Precision.model_fields if (value := said.get(name) or getattr(subject, name))}
+    if "dtype" in known:
+        known = {"vision_dtype": known["dtype"]} | known
+    elif shown := _dtypes_shown(runner, cases):
+        found.note(f"No --dtype was given. The engine's odds show that it computes in {shown['dtype']}.")
+        known = shown | known
+    dtype = known.get("dtype", _ROUGHEST)
+    assumed = {"dtype": dtype, "vision_dtype": _ROUGHEST, "embeds_dtype": dtype}
+    precision = validated(Precision, assumed | known, "subject's")
+    found.floor = precision.name
+    return precision, next((flag_for(name) for name in ("dtype", "vision_dtype") if name not in known), None)
+
+
+def _dtypes_shown(subject: Runner, cases: Sequence[Case]) -> dict[str, DType]:
     """Those of `dtype` and `vision_dtype` that the subject's odds establish."""
     if subject.shows.isdisjoint({"odds", "logits"}):
         return {}
