@@ -25,7 +25,7 @@ class RequestFailed(Exception):
     @property
     def refused(self) -> bool:
         """The server is well, and will not take this request."""
-        return self.status in (400, 403, 404, 405, 413, 415, 422, 501)
+        return self.status in (400, 401, 403, 404, 405, 413, 415, 422, 501)
 
 
 def chat_request(conversation: Conversation) -> dict[str, Any]:

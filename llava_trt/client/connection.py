@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import httpx2
 
 from llava_trt.client.chat import RequestFailed
-from llava_trt.client.messages import message_in, without_echoes
+from llava_trt.client.messages import Echoes, message_in
 from llava_trt.client.network import http_client
 from llava_trt.client.options import ServerOptions
 from llava_trt.errors import UserError, first_line
@@ -29,6 +29,16 @@ _NOT_READY = (429, 502, 503, 504)
 _OPENAI = "https://api.openai.com"
 _ABOUT_KEYS = "Give its key with --api-key or $LLAVA_TRT_API_KEY."
 _ABOUT_OPENAIS_KEY = " $OPENAI_API_KEY is sent only to OpenAI and to $OPENAI_BASE_URL."
+
+
+class _Failure(RequestFailed):
+    def __init__(self, message: str, status: int | None = None, retry_after: float = 0, timed_out: bool = False):
+        super().__init__(message, status)
+        self.retry_after, self.timed_out = retry_after, timed_out
+
+    @property
+    def disconnected(self) -> bool:
+        return self.status is None and not self.timed_out
 
 
 class Connection:
@@ -49,7 +59,11 @@ class Connection:
         self._answered: tuple[str, dict[str, Any]] | None = None
         """The first request that got a reply. While it fails too, the server is down."""
         self._answered_at = -math.inf
-        self._lost = False
+        self._lost: _Failure | None = None
+        """How the server failed when it did not come back in time."""
+        self._echoes = Echoes(self._key)
+        self.outages: list[str] = []
+        """Why requests failed for want of a server."""
         self.card: dict[str, Any] = {}
         try:
             self.card = self._find_model()
@@ -111,17 +125,22 @@ class Connection:
             hopeless = self._lost or wait > LONGEST_WAIT or not self._may_pass(failure.status, attempt, probing)
             if hopeless or attempt == self.options.retries or self._closed.wait(wait):
                 break
-            if attempt + 1 == self.options.retries and not failure.timed_out:
+            if attempt + 1 == self.options.retries:
                 self._wait_for_restart(failure, failed_at, url, body)
+        if body and failure.status in (None, *_NOT_READY):
+            self.outages.append(str(failure))
         raise RequestFailed(str(failure), failure.status)
 
     def _try(self, url: str, body: dict[str, Any] | None) -> Any:
+        if self._lost and self._lost.timed_out:
+            raise _Failure(str(self._lost), timed_out=True)  # Each further request would wait as long.
+        self._echoes.remember(body)
         try:
             reply = self._client.request("POST" if body else "GET", url, json=body)
         except httpx2.TimeoutException:
             raise _Failure(f"no reply in {self.options.timeout:g} s", timed_out=True) from None
         except httpx2.HTTPError as error:
-            raise _Failure(without_echoes(first_line(error), body, self._key)) from None
+            raise _Failure(self._echoes.removed(first_line(error), body)) from None
         try:
             content = reply.json()
         except (ValueError, RecursionError):
@@ -129,10 +148,10 @@ class Connection:
                 raise _Failure("the reply is cut short, or is not JSON", reply.status_code) from None
             content = reply.text
         if (problem := _error_in(content) if reply.is_success else content) or not reply.is_success:
-            message = f"HTTP {reply.status_code}: {without_echoes(message_in(problem), body, self._key)}"
+            message = f"HTTP {reply.status_code}: {self._echoes.removed(message_in(problem), body)}"
             raise _Failure(message.rstrip(": "), reply.status_code, _retry_after(reply))
         if body:
-            self._answered, self._answered_at, self._lost = self._answered or (url, body), time.monotonic(), False
+            self._answered, self._answered_at, self._lost = self._answered or (url, body), time.monotonic(), None
         return content
 
     def _may_pass(self, status: int | None, attempt: int, probing: bool) -> bool:
@@ -141,11 +160,9 @@ class Connection:
         # llama-server gives this status to a request's own mistakes too.
         return not (probing or (attempt and self.card.get("owned_by") == "llamacpp"))
 
-    def _wait_for_restart(
-        self, failure: RequestFailed, failed_at: float, url: str, body: dict[str, Any] | None
-    ) -> None:
+    def _wait_for_restart(self, failure: _Failure, failed_at: float, url: str, body: dict[str, Any] | None) -> None:
         """Before a last try. One thread watches the server, for as long as a reply may take, and the others wait."""
-        if not (self._answered or failure.status in _NOT_READY or (self.card and failure.status is None)):
+        if not (self._answered or failure.status in _NOT_READY or (self.card and failure.disconnected)):
             return  # It may never have been there.
         with self._waiting:
             deadline = time.monotonic() + self.options.timeout
@@ -154,7 +171,8 @@ class Connection:
                     return
                 if attempt == 0:
                     logger.info("Waiting up to %g s for %s to come back (%s).", self.options.timeout, self.url, failure)
-                self._lost = self._closed.wait(min(_backoff(attempt), 5)) or time.monotonic() > deadline
+                if self._closed.wait(min(_backoff(attempt), 5)) or time.monotonic() > deadline:
+                    self._lost = failure
 
     def _is_up(self, url: str, body: dict[str, Any] | None) -> bool:
         try:
@@ -173,12 +191,6 @@ class Connection:
             raise UserError(f"{self.url} refused the request ({failure}). {_ABOUT_KEYS}{withheld}")
         if body and (status in (404, 405) or 300 <= status < 400):
             raise UserError(f"{url} gave {failure}. Check the URL and --served-model.")
-
-
-class _Failure(RequestFailed):
-    def __init__(self, message: str, status: int | None = None, retry_after: float = 0, timed_out: bool = False):
-        super().__init__(message, status)
-        self.retry_after, self.timed_out = retry_after, timed_out
 
 
 def _backoff(attempt: int) -> float:

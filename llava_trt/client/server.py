@@ -20,7 +20,7 @@ class Server(Connection):
     def __init__(self, url: str, options: ServerOptions | None = None) -> None:
         self.top_logprobs = TOP_LOGPROBS
         """How many of the likeliest tokens are asked for. It falls when the server refuses that many."""
-        self._continues: bool | None = None
+        self.continues: bool | None = None
         self._length_field = "max_tokens"
         self._probing = threading.Lock()
         super().__init__(url, options)
@@ -30,7 +30,7 @@ class Server(Connection):
         """How the requests so far differ from those that were wanted."""
         changes = {
             "The server refuses continue_final_message, so the start of the reply was moved to the end of the "
-            "question. That is another prompt, and can change the answers.": self._continues is False,
+            "question. That is another prompt, and can change the answers.": self.continues is False,
             f"The server gives at most {self.top_logprobs} log-probabilities a token, not {TOP_LOGPROBS}, so less "
             "likely tokens go unseen.": 0 < self.top_logprobs < TOP_LOGPROBS,
             "The server refuses log-probabilities, so only its replies were read.": not self.top_logprobs,
@@ -61,7 +61,7 @@ class Server(Connection):
                     raise
 
     def _adapted(self, conversation: Conversation) -> Conversation:
-        if self._continues is not False or not conversation.continue_final:
+        if self.continues is not False or not conversation.continue_final:
             return conversation
         *earlier, start = conversation.messages
         question = earlier.pop().parts if earlier and earlier[-1].role == "user" else ()
@@ -100,5 +100,5 @@ class Server(Connection):
 
     def _learn_continuing(self) -> None:
         with self._probing:
-            if self._continues is None:
-                self._continues = not self._refuses(_STARTED_REPLY) or self._refuses(GREETING)
+            if self.continues is None:
+                self.continues = not self._refuses(_STARTED_REPLY) or self._refuses(GREETING)

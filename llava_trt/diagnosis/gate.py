@@ -1,7 +1,7 @@
 """Whether the measurements keep within the user's budget. The verdict plays no part, and nothing here runs a model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Measurements
@@ -51,6 +51,9 @@ def gate(found: Measurements) -> Gate | None:
     if any(check.unsettled and check.name in (REFERENCE_CONTROL, PLAIN_CONTROL) for check in found.checks):
         doubt = "--allow-{} has nothing to go by, as transformers does not agree with itself"
         limits = [Limit(limit.name, limit.allowed, None, None, doubt.format(limit.name)) for limit in limits]
+    elif found.needs_pictures:
+        doubt = "{}, but no prompt with a picture was compared"
+        limits = [replace(one, passed=None, account=doubt.format(one.account)) if one.passed else one for one in limits]
     return Gate(limits) if limits else None
 
 
@@ -61,7 +64,9 @@ def _flips(found: Measurements, allowed: float) -> Limit:
     flips, unknown = len(found.flips), found.uncompared + found.left_out
     least, most = (100 * changed / (found.rows + unknown) for changed in (flips, flips + unknown))
     percent = 100 * flips / found.rows
-    account = f"{_beside(percent, allowed)}% of {count(found.rows, 'answer')} differ ({allowed:g}% allowed)"
+    account = (
+        f"{_beside(percent, allowed)}% of answers differ ({allowed:g}% allowed), over {count(found.rows, 'prompt')}"
+    )
     account += f", and {count(unknown, 'more', 'more')} could not be compared" * bool(unknown)
     return Limit("flips", allowed, percent, False if least > allowed else None if most > allowed else True, account)
 

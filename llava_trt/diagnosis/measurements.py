@@ -197,6 +197,10 @@ class Measurements(Saved):
     """Rows beside `rows`, which one side failed on or shows no answer to."""
     left_out: int = 0
     """Requests in the data that neither side could be asked."""
+    needs_pictures: bool = False
+    """The data had pictures, or a vision engine is under test, and yet no row with a picture was compared."""
+    lapsed: bool = False
+    """Some requests failed that the engine did not refuse, as when it was down."""
     allow_flips: float | None = None
     allow_kl: float | None = None
     divergence: Divergence | None = None

@@ -60,10 +60,6 @@ class Opener:
         cases = self.cases(reference, subject)
         if self._cluster and isinstance(subject, PipelineSubject):
             subject.known_answers = self._cluster.survey(subject, cases)
-        if self._arguments.loading.vision_engine and not any(case.has_images for case in cases):
-            raise UserError(
-                "No request that can be asked has a picture, so --vision-engine would go untested. Add one."
-            )
         found = Measurements(
             model=subject.name,
             engine=subject.label,
@@ -72,6 +68,7 @@ class Opener:
             questions=len(self._task.questions),
             notes=self._task.requests.notes,
             left_out=self._task.requests.left_out,
+            needs_pictures=self._task.requests.pictures_left_out or bool(self._arguments.loading.vision_engine),
             allow_flips=self._arguments.settings.allow_flips,
             allow_kl=self._arguments.settings.allow_kl,
         )

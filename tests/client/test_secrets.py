@@ -7,7 +7,7 @@ import httpx2
 import pytest
 
 from llava_trt.client.connection import Connection
-from llava_trt.client.messages import message_in, without_echoes
+from llava_trt.client.messages import Echoes, message_in
 from llava_trt.client.options import ServerOptions
 from tests.stand_ins.json_server import Refusal, json_server
 
@@ -65,10 +65,13 @@ def test_a_server_that_wanted_that_key_says_how_to_give_it(cli, checkpoints, mon
     assert "$LLAVA_TRT_API_KEY. $OPENAI_API_KEY is sent only to OpenAI" in outcome.err
 
 
-@pytest.mark.parametrize("spell", [str, repr, ascii, json.dumps, quote, str.upper, lambda text: text[3:-4]])
+@pytest.mark.parametrize(
+    "spell",
+    [str, repr, ascii, json.dumps, quote, str.upper, lambda text: text[3:-4], lambda text: repr(text.encode())[1:]],
+)
 def test_an_echo_is_removed_however_it_is_spelt(spell):
     for secret in (KEY, PROMPT, PICTURE[:80]):
-        message = without_echoes(f"Cannot parse {spell(secret)} ; restart with --enable-x", BODY, KEY)
+        message = Echoes(KEY).removed(f"Cannot parse {spell(secret)} ; restart with --enable-x", BODY)
         assert message.startswith("Cannot parse ")
         assert message.endswith("; restart with --enable-x")
         assert not any(map(str.isalnum, message.removeprefix("Cannot parse").partition(";")[0])), message
@@ -84,8 +87,15 @@ def test_an_echo_is_removed_however_it_is_spelt(spell):
         ({"detail": [{"loc": ["body", "seed"], "msg": "Not permitted", "input": BODY}]}, "seed: Not permitted"),
         ({"error": "Blocked for the word 'mole'."}, "Blocked for the word '[...]'"),
         ({"message": "Bad system turn: Ask Bo"}, "Bad system turn: [...]"),
+        ({"message": "Bad: 'Is Zo...十二号' and 这位病人住在"}, "Bad: '[...]' and [...]"),
         ({"message": "Bad ids [1, 22, 333, 4, 5, 6, 7, 8, 9]"}, "Bad ids [[...]]"),
     ],
 )
 def test_the_servers_own_words_are_kept(reply, shown):
-    assert without_echoes(message_in(reply), BODY, KEY) == shown
+    assert Echoes(KEY).removed(message_in(reply), BODY) == shown
+
+
+def test_an_earlier_prompt_is_removed_from_the_error_of_a_request_with_no_text():
+    echoes = Echoes(KEY)
+    echoes.remember(BODY)
+    assert echoes.removed(f"Cannot run {PROMPT} now", {"prompt": [1, 2]}) == "Cannot run [...] now"

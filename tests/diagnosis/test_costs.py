@@ -28,10 +28,10 @@ def engines(bench):
 
 @pytest.fixture
 def diagnose(cli, bench, engines, tmp_path):
-    def run(kind, **options):
+    def run(kind, *flags, engine="both", **options):
         jsonl(data := tmp_path / "log.jsonl", BODIES)
-        with stand_in_server(kind, engines["both"], **options) as address:
-            flags = ("--reference", bench.checkpoint("llava"), "--data", data, "--dtype", "float32")
+        with stand_in_server(kind, engines[engine], **options) as address:
+            flags += ("--reference", bench.checkpoint("llava"), "--data", data, "--dtype", "float32")
             return cli("diagnose", address, *flags, "-o", tmp_path / "report", "--json").json
 
     return run
@@ -61,3 +61,9 @@ def test_a_route_that_drops_the_penalty_fails_its_control(diagnose, monkeypatch)
 def test_a_route_that_is_off_is_named_in_the_servers_own_words(diagnose):
     said = " ".join(diagnose("vllm", images_with_ids=False)["not_checked"])
     assert "HTTP 403: Scale-out endpoints are disabled. Restart vllm serve with --enable-scale-out" in said
+
+
+def test_answers_that_were_not_swapped_are_not_put_down_to_another_fault(diagnose):
+    said = " ".join(diagnose("vllm", "--max-flips", 2, engine="sampling")["summary"])
+    assert "that we tried come back" in said
+    assert "not enough" not in said

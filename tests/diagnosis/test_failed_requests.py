@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+import llava_trt
 from tests.diagnosis.test_requests import CAT, image, jsonl, url, user
 from tests.stand_ins.json_server import Refusal, json_server
 from tests.stand_ins.servers import KINDS
@@ -21,9 +22,11 @@ def diagnose(cli, bench, tmp_path, monkeypatch):
     monkeypatch.setattr("llava_trt.client.connection.FIRST_WAIT", 0.002)
     checkpoint = bench.checkpoint("llava")
 
-    def run(mishap, *flags, kind="openai", pictures=()):
+    def run(mishap, *flags, kind="openai", pictures=(), start=()):
         healthy = KINDS[kind](bench.engine(checkpoint)).handle
-        jsonl(data := tmp_path / "log.jsonl", [{"messages": [user(*pictures, prompt)]} for prompt in PROMPTS])
+        continuing = {"continue_final_message": True} if start else {}
+        rows = [{"messages": [user(*pictures, prompt), *start], **continuing} for prompt in PROMPTS]
+        jsonl(data := tmp_path / "log.jsonl", rows)
         flags += ("--reference", checkpoint, "--data", data, "--dtype", "float32", "--max-new-tokens", 3, "--json")
         with json_server(lambda path, body: (body and mishap(body)) or healthy(path, body)) as address:
             return cli("diagnose", address, *flags, "-o", tmp_path / "report")
@@ -90,3 +93,38 @@ def test_injections_that_are_refused_change_no_answer(diagnose):
     assert [(one["embeds"], one["language"]) for one in outcome.json["injection"] if one["flips"]] == []
     assert "(HTTP 400: The embeddings are too large)" in " ".join(outcome.json["not_checked"])
     assert (outcome.status, outcome.json["verdict"]) == (0, "match")
+
+
+def test_a_server_that_is_down_when_asked_to_continue_a_reply_is_inconclusive(diagnose):
+    outcome = diagnose(busy, "--retries", 0, start=[{"role": "assistant", "content": "the"}])
+    assert (outcome.status, outcome.json["causes"]) == (3, [])
+
+
+def test_a_server_that_falls_silent_is_not_waited_for_again_and_again(diagnose):
+    ignored = []
+    flags = ("--timeout", 1, "--retries", 1, "--concurrency", 1)
+    outcome = diagnose(from_request(8, lambda body: ignored.append(body) or time.sleep(1.2)), *flags)
+    assert (outcome.status, len(ignored)) == (3, 2)
+    assert "raise --timeout" in " ".join(outcome.json["summary"])
+
+
+def test_a_plug_in_that_fails_on_one_prompt_is_not_blamed(bench, tmp_path):
+    engine = bench.engine(bench.checkpoint("text"))
+
+    class Restarting(llava_trt.Subject):
+        shows, dtype = frozenset({"input_ids", "output_ids", "logits"}), "float32"
+
+        def show(self, point, query):
+            if PRIVATE in str(query.messages):
+                raise ConnectionError("the worker is restarting")
+            return list(engine.pipeline.prepare(query.case.conversation())[0].token_ids)
+
+        def reply(self, query):
+            self.show("input_ids", query)
+            sampling = engine.pipeline.sampling.override(temperature=0, max_new_tokens=query.max_new_tokens)
+            reply = engine.pipeline.stream(query.case.conversation(), sampling, raw_logits=True).result()
+            return {"output_ids": reply.token_ids, "logits": reply.raw_logits}
+
+    jsonl(data := tmp_path / "log.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
+    found = llava_trt.diagnose(Restarting(), data, reference=bench.checkpoint("text"), max_new_tokens=3)
+    assert (found["verdict"], found["causes"], found["flips"], found["rows"]) == ("inconclusive", [], 0, 3)

@@ -45,6 +45,7 @@ def said(text, **fields):
 
 
 LEFT_OUT = [
+    ({"url": "/v1/chat/completions", "body": None}, "no chat request"),
     ({"video": "a.mp4", "conversations": [{"from": "human", "value": "<video>\nWhat?"}]}, "under 'video'"),
     ({"prompt": "Hi", "photo": "cat"}, "under 'photo'"),
     ({"prompt": "Hi", "shown": "cat.png"}, "under 'shown'"),
@@ -80,7 +81,6 @@ NO_REQUESTS = [
     {"call_type": "embedding", **PLAIN},
     {"url": "/v1/embeddings", "body": {"model": "m", "input": "some text"}},
     {"model": "m", "input": "some text", "encoding_format": "float"},
-    {"level": "info", "msg": "started"},
 ]
 
 
@@ -116,7 +116,7 @@ def test_a_row_that_cannot_be_asked_is_counted_with_its_reason(read, row, reason
 def test_rows_that_ask_for_no_reply_or_lie_past_the_limit_are_not_missed(read):
     requests = read([*NO_REQUESTS, said(""), [user("Hi")], said("")], limit=1)
     assert (list(map(turns, requests.cases)), requests.left_out) == ([WORDS], 1)
-    assert "Left out 5 rows for holding no chat request" in requests.notes[0]
+    assert "Left out 4 rows for holding a call that asks for no reply" in requests.notes[0]
 
 
 WHOLE = json.dumps(said("这是什么东西呢"), ensure_ascii=False).encode()

@@ -10,6 +10,7 @@ from tests.diagnosis.test_requests import CAT, image, jsonl, url, user
 from tests.stand_ins.json_server import json_server
 from tests.stand_ins.servers import KINDS
 from tests.support import dumps, tiny
+from tests.support.exports import export_vision
 
 VIDEO = {"messages": [user({"type": "video_url", "video_url": {"url": "a.mp4"}}, "what is this")]}
 
@@ -70,17 +71,30 @@ def test_a_kl_budget_meets_a_rare_fault(bench, tmp_path, pictures):
     assert pictures > 1 or "1 of them with a picture" in found["summary"][1]
 
 
-@pytest.mark.parametrize("budget", [("--allow-flips", 5), ("--allow-kl", 1), ()])
-def test_one_row_of_a_hundred_is_no_pass(diagnose, bench, budget):
-    outcome = diagnose(bench.checkpoint("llava"), [asking("a cat"), *[VIDEO] * 99], "--backend", "onnx", *budget)
+@pytest.mark.parametrize(
+    ("budget", "other"),
+    [(("--allow-flips", 5), {"url": "/v1/chat/completions", "body": None}), (("--allow-kl", 1), VIDEO), ((), VIDEO)],
+)
+def test_one_row_of_a_hundred_is_no_pass(diagnose, bench, budget, other):
+    outcome = diagnose(bench.checkpoint("llava"), [asking("a cat"), *[other] * 99], "--backend", "onnx", *budget)
     assert (outcome.status, outcome.json["rows"]) == (3, 1)
     assert "99 " in outcome.json["summary"][1]
+    assert "nothing to fix" not in outcome.out
 
 
-def test_a_vision_engine_does_not_pass_without_a_picture(diagnose, bench, exports):
-    flags = ("--backend", "onnx", "--vision-engine", exports("llava"))
-    outcome = diagnose(bench.checkpoint("llava"), [asking("a cat"), VIDEO], *flags)
-    assert (outcome.status, "--vision-engine would go untested" in outcome.err) == (2, True)
+@pytest.mark.parametrize(
+    ("tower", "budget", "status"), [("healthy", (), 0), ("faulty", (), 1), ("faulty", ("--allow-kl", 1), 3)]
+)
+def test_a_vision_engine_is_tested_though_the_logs_pictures_are_left_out(
+    diagnose, bench, tmp_path, tower, budget, status
+):
+    source = bench.checkpoint("llava")
+    if tower == "faulty":
+        source = changed(bench, "config.json", "vision_config.hidden_act", "relu")
+    flags = ("--backend", "onnx", "--vision-engine", export_vision(source, tmp_path / "vision.onnx"), *budget)
+    rows = [*(asking(f"a cat {at}") for at in range(10)), asking(image("https://pictures.example/a.png"), "what")]
+    outcome = diagnose(bench.checkpoint("llava"), rows, *flags)
+    assert (outcome.status, bool(outcome.json["causes"])) == (status, tower == "faulty")
 
 
 ROWS = [asking(image(url(CAT)), "what is this"), asking("describe a cat")]

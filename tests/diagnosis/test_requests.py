@@ -162,7 +162,7 @@ def test_what_is_left_out_or_cut_is_said(read):
     assert [(case.index, case.max_new_tokens, turns(case)) for case in requests.cases] == [(4, 128, [("user", ["Hi"])])]
     assert requests.left_out == 2
     said = " ".join(requests.notes)
-    for words in ("cut to 128", "logged reply", "no chat request: row 1", "tool call: row 2", "'input_audio': row 3"):
+    for words in ("cut to 128", "logged reply", "no reply: row 1", "tool call: row 2", "'input_audio': row 3"):
         assert words in said
 
 

@@ -68,7 +68,7 @@ def find_request(record: Record) -> Logged:
         raise Unaskable("a request in a layout that is not read")
     if any(map(record.column, PROMPTS)) or "messages" in record.cells or used_image_columns(record):
         raise Unaskable("an empty prompt")
-    raise NoRequest
+    raise Unaskable("no chat request")
 
 
 def has_choices(record: Record) -> bool:

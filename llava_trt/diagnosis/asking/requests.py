@@ -43,6 +43,7 @@ class Requests:
     """How they differ from what the file holds."""
     left_out: int = 0
     """The rows that could not be asked. Those that ask for no reply, and those past --limit, do not count."""
+    pictures_left_out: bool = False
 
 
 def is_benchmark(first: Sequence[Record]) -> bool:
@@ -79,7 +80,7 @@ def read_requests(name: str, table: Table, settings: DiagnoseOptions, options: L
     # Only requests with the same limit share a batch.
     cases = sorted(reader.numbered(), key=lambda case: case.max_new_tokens or settings.max_new_tokens)
     missed = sum(not isinstance(why, NoRequest) for rows in reader.left_out.values() for _, why in rows)
-    return Requests(cases, reader.notes(), missed)
+    return Requests(cases, reader.notes(), missed, any(why.has_picture for _, why in firsts))
 
 
 class _Reader:

@@ -13,12 +13,16 @@ class Unaskable(Exception):
     def __init__(self, reason: str, detail: str = "") -> None:
         self.reason, self.detail = reason, detail
 
+    @property
+    def has_picture(self) -> bool:
+        return "picture" in self.reason or "image" in self.reason
+
 
 class NoRequest(Unaskable):
-    """The row asks no model for a reply, so nothing is missed without it."""
+    """The row is known to ask no model for a reply, so nothing is missed without it."""
 
     def __init__(self) -> None:
-        super().__init__("no chat request")
+        super().__init__("a call that asks for no reply")
 
 
 @contextmanager

@@ -25,7 +25,7 @@ def mean_kl(study: Study) -> Divergence | None:
     if "logits" not in study.subject.shows:
         return None
     baseline = study.baseline
-    longest, *sample = baseline.sample(max(ROWS, len(baseline.controls)))
+    longest, *sample = baseline.controls if len(baseline.controls) >= ROWS else baseline.sample(ROWS)
     chosen = [longest, *_worst(study)]
     cases = list(dict.fromkeys([*chosen, *sample]))
     with progress("Measuring the mean KL", 2 * len(cases)) as advance:
@@ -45,7 +45,7 @@ def mean_kl(study: Study) -> Divergence | None:
         rows=len(values),
         tokens=sum(map(len, values.values())),
         with_images=sum(case.has_images for case in values),
-        missing=sum(case not in values for case in (longest, *sample)),
+        missing=sum(case not in values for case in cases if expected[case].ok or case in (longest, *sample)),
     )
 
 
@@ -68,7 +68,7 @@ def _kl(study: Study, case: Case, expected: Record) -> list[float]:
     """For each token. A model in this process that breaks down on a prompt is infinitely far."""
     token_ids = list(study.baseline.answers[case].token_ids)
     got = study.subject.reply(case, len(token_ids), forced_ids=token_ids)
-    if (got.error or got.blocked) and "pipeline" in study.subject.shows:
+    if not (got.ok or got.unavailable):
         return [math.inf]
     if not (got.ok and "logits" in got):
         return []

@@ -11,7 +11,7 @@ from llava_trt.diagnosis.recording import language_steps
 from llava_trt.diagnosis.recording.distances import answer_gap
 from llava_trt.diagnosis.recording.profile import Precision
 from llava_trt.diagnosis.recording.routes import Flow
-from llava_trt.diagnosis.recording.survey import TOP, Answer
+from llava_trt.diagnosis.recording.survey import TOP, greedy
 from llava_trt.diagnosis.reference import pictures, probes
 from llava_trt.diagnosis.subjects.runner import Runner
 from llava_trt.errors import validated
@@ -22,7 +22,7 @@ _ROUGHEST: DType = "bfloat16"
 # Float32 rounding alone moves the likeliest logits by less than this, and no 16-bit dtype comes so close.
 SAME_ODDS = 1e-4
 # A logit is 128 to 256 steps of bfloat16 in size, and 1,024 to 2,048 steps of float16.
-_MOST_STEPS: dict[DType, int] = {"bfloat16": 512, "float16": 4096}
+_SIZES: dict[DType, tuple[int, int]] = {"bfloat16": (64, 384), "float16": (768, 3072)}
 _STEPS = 2.0 ** np.arange(-12, 1)
 _LEAST_GAPS, _ON_A_GRID = 14, 0.9
 
@@ -78,21 +78,24 @@ def _agrees(subject: Runner, cases: Sequence[Case]) -> bool:
 
 def _by_grid(subject: Runner, cases: Sequence[Case]) -> dict[str, DType]:
     """Logits that have been through 16 bits lie whole steps apart, and log-probabilities keep those distances."""
-    answers = [subject.answer(case, case.max_new_tokens or probes.NEW_TOKENS) or Answer() for case in cases]
-    gaps = np.array([gap for answer in answers for top in answer.top for gap in -np.diff(top) if gap > 0])[:, None]
-    flow = Flow(cases[0], subject.reference.side)
-    if len(gaps) < _LEAST_GAPS:
+    reference, pairs = subject.reference, []
+    for case in cases:
+        answer, flow = subject.answer(case, case.max_new_tokens or probes.NEW_TOKENS), Flow(case, reference.side)
+        sampling = greedy(reference.profile.sampling, probes.NEW_TOKENS)
+        if answer and (own := flow.side.run(language_steps.reply, flow.prompt, flow.embeds, sampling)).ok:
+            # Log-probabilities hide the logits' size, so the reference's stands in.
+            for top, logits in zip(answer.top, -np.sort(-own["logits"])[:, 1:TOP], strict=False):
+                pairs += [(gap, abs(size)) for gap, size in zip(-np.diff(top), logits, strict=False) if gap > 0]
+    if len(pairs) < _LEAST_GAPS:
         return {}
-    steps = (_STEPS * (np.abs(gaps - np.round(gaps / _STEPS) * _STEPS) < _STEPS[0] / 32)).max(axis=1)
+    gaps, sizes = np.array(pairs).T
+    off_grid = np.abs(gaps[:, None] - np.round(gaps[:, None] / _STEPS) * _STEPS)
+    steps = (_STEPS * (off_grid < _STEPS[0] / 32)).max(axis=1)
     if np.mean(steps > 0) < _ON_A_GRID:
         return {}
-    expected = flow.side.run(language_steps.prefill_path, flow.prompt, flow.embeds, [0])
-    if not expected.ok:
-        return {}
-    size = np.median(np.abs(np.sort(expected["logits"][-1])[-TOP:]))
-    # Half of all distances are an odd number of steps.
-    step = np.quantile(steps[steps > 0], 1 / 3, method="lower")
-    dtype = next((dtype for dtype, most in _MOST_STEPS.items() if size <= most * step), None)
+    # Half of all distances are an even number of steps, and so seem to lie on a coarser grid.
+    size = np.quantile(sizes[steps > 0] / steps[steps > 0], 0.75)
+    dtype = next((dtype for dtype, (least, most) in _SIZES.items() if least <= size <= most), None)
     return {"dtype": dtype, "vision_dtype": dtype} if dtype else {}
 
 

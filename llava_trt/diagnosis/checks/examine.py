@@ -1,6 +1,8 @@
 """The checks, in order. It goes on after a finding, since faults come in pairs."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from llava_trt.diagnosis.asking.cases import Case, Scorer, spread
 from llava_trt.diagnosis.asking.settings import DiagnoseOptions
@@ -28,6 +30,7 @@ from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.recording.profile import Precision
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.survey import Answer
+from llava_trt.diagnosis.reference import pictures, probes
 from llava_trt.diagnosis.reference.baseline import Baseline, Passage
 from llava_trt.diagnosis.reference.floors import SAMPLE, Floors
 from llava_trt.diagnosis.stages import IMAGE_STAGES, INPUT_POINTS, STAGES
@@ -140,17 +143,37 @@ def examine(
     for label, checks in _checks().items():
         with progress(label):
             run_checks(study, checks)
+    if reference.profile.reads_images and not any(flow.case.has_images for flow in flows):
+        _check_own_picture(study, options)
     if options.allow_kl is not None:
         found.divergence = divergence.mean_kl(study)
     list_gaps(study)
     for gap in subject.subject.gaps():
         found.skip(gap)
     swaps.count_costs(study, options.max_flips)
-    if lapses := subject.subject.lapses():
-        found.skip(f"what {count(len(lapses), 'failed request')} would have shown ({lapses[0]})", essential=True)
+    found.lapsed = bool(lapses := subject.lapses)
+    if lapses and not any(lapses[0] in gap for gap in found.unmeasured):
+        found.skip(f"what some requests would have shown, as they failed ({lapses[0]})", essential=True)
     found.advice = {stage: advice for stage in STAGES if (advice := subject.subject.advice.get(stage))}
     found.notes += subject.subject.notes()
     return study
+
+
+def _check_own_picture(study: Study, options: DiagnoseOptions) -> None:
+    """No prompt that was followed has a picture. That will do only if the user had no interest in pictures."""
+    subject, found = study.subject, study.found
+    wanted = found.needs_pictures or ("pipeline" in subject.shows and study.pipeline.has_callers_code)
+    if wanted and "requests" in subject.takes and "inputs_embeds" in subject.shows:
+        with suppress(UserError):  # The reference cannot run here, or the picture does not fit.
+            baseline = Baseline(study.reference, probes.about(pictures.plain())[:1], options, study.baseline.limit)
+            flows = baseline.follow(baseline.cases)
+            floors = Floors(baseline, flows, study.floors.precision)
+            run_checks(replace(study, baseline=baseline, floors=floors, flows=flows), (inputs.images, tensors.tensors))
+            return found.note("No prompt that was compared has a picture, so the image stages got one of our own.")
+    asked_about_ours = "odds" in subject.shows and "requests" in subject.takes
+    essential = found.needs_pictures and not asked_about_ours
+    found.unvouched += IMAGE_STAGES
+    return found.skip("the image stages, as no prompt that was compared has a picture", essential)
 
 
 def _sweeps_by_text(subject: Runner) -> bool:

@@ -57,7 +57,12 @@ def comparable(subject: Runner, baseline: Baseline, answers: Answers, found: Mea
     set_aside([case for case in baseline.cases if case not in answers], "whose answer the engine does not show", {})
     if found.left_out > len(expected) - len(by_both):
         found.skip(f"most of the data, as {count(found.left_out, 'request')} had to be left out", essential=True)
-    return {case: answers[case] for case in baseline.cases if case in answers and case not in failed}
+    elif found.left_out:
+        found.skip(f"{count(found.left_out, 'request')} that had to be left out")
+    kept = {case: answers[case] for case in baseline.cases if case in answers and case not in failed}
+    wanted = baseline.profile.reads_images and (found.needs_pictures or any(case.has_images for case in expected))
+    found.needs_pictures = wanted and not any(case.has_images for case in kept or baseline.cases)
+    return kept
 
 
 def record_flips(

@@ -34,7 +34,7 @@ def injection(study: Study) -> None:
         rows, flips, distances, obstacle = 0, 0, list[LogitDistance](), None
         for flow in study.flows:
             reply, text = _run(study, flow, source, target)
-            if text.unavailable or not (text.ok or "pipeline" in subject.shows):
+            if text.unavailable:
                 obstacle = text.obstacle
                 continue
             rows += 1

@@ -12,7 +12,7 @@ from llava_trt.diagnosis.recording.sides import Side
 from llava_trt.diagnosis.recording.sketch import PIXEL_TOLERANCE
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference import pictures, probes
-from llava_trt.diagnosis.stages import IMAGE_STAGES, LINKS, STAGE_OF, span_of
+from llava_trt.diagnosis.stages import LINKS, STAGE_OF, span_of
 from llava_trt.diagnosis.wording import count, number, place, share
 
 # Where it comes from, the reference's output, and the subject's on the same input.
@@ -40,11 +40,7 @@ def decode_probes(side: Side) -> list[Record]:
 
 @check("the images")
 def images(study: Study) -> None:
-    if not study.reference.profile.reads_images:
-        return
     if not any(flow["rgb"] for flow in study.flows):
-        study.found.skip("the image stages, as no prompt has an image")
-        study.found.unvouched += IMAGE_STAGES
         return
     for point, difference in (("rgb", _image_difference), ("pixel_values", _pixel_difference)):
         if point not in study.subject.shows:

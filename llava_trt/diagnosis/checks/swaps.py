@@ -90,8 +90,7 @@ class _Swap:
         if "sampling" in self._stages and "odds" in self._subject.shows and all(map(self._has_same_odds, cases)):
             self._replaceable |= set(span_of("logits", self._subject.shows))
         texts = self._texts(cases)
-        in_process = "pipeline" in self._subject.shows
-        if lacking := next((text for text in texts if text.unavailable or not (text.ok or in_process)), None):
+        if lacking := next((text for text in texts if text.unavailable), None):
             raise _CannotSwap(lacking.obstacle)
         scorer = None if "scoring" in self._stages else study.scorer
         right = {case for case, text in zip(cases, texts, strict=True) if study.agrees(case, text, scorer)}

@@ -171,7 +171,7 @@ def _replayed(study: Study) -> tuple[list[str], int]:
     for token_ids in [awkward, *replies]:
         given, sampling = Record({"token_ids": token_ids}), Sampling() if token_ids is awkward else settings
         got = study.subject.text(study.flows[0].case, given, sampling)
-        if got.error or (got.ok and got["text"] != texts[token_ids]):
+        if (got.error and not got.unavailable) or (got.ok and got["text"] != texts[token_ids]):
             result = f"raises {got.error}" if got.error else f"streams {quoted(got['text'])}"
             problems.append(f"the engine {result} where the reference has {quoted(texts[token_ids])}")
     return problems, 1 + len(replies)

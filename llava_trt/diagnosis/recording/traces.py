@@ -41,7 +41,7 @@ class Record:
     blocked: bool = False
     """The step did not run, since an earlier one raised."""
     unavailable: bool = False
-    """The step did not run, since it needs the reference, which cannot run here."""
+    """It is no evidence: the reference cannot run here, or a request to another engine failed."""
 
     @property
     def ok(self) -> bool:

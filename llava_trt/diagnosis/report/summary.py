@@ -68,6 +68,8 @@ def doubtful(found: Measurements, judged: Judged) -> Account:
         fix = "Do not rely on this run, since the reference is unsteady. Record its traces again, on a CPU."
     elif unsettled or not judged.doubts:
         fix = "Diagnose again on more prompts and with a higher --controls, and read report.html for the details."
+    elif found.lapsed:
+        fix = "See the engine's log for why requests failed. If a server is only slow, raise --timeout."
     else:
         fix = "Supply what could not be measured, and diagnose again."
     changed = f"{count(len(found.flips), 'answer')} changed here." if found.flips else "No answer changed here."
@@ -84,7 +86,9 @@ def agreement(judged: Judged) -> str:
     return f"These agree with transformers, up to rounding: {listed(agreeing)}." if agreeing else ""
 
 
-def all_clear(judged: Judged) -> str:
+def all_clear(found: Measurements, judged: Judged) -> str:
+    if (budget := gate(found)) and not budget.passed:
+        return ""
     tipped = " Rounding alone can tip such an answer." * (judged.verdict == "noise")
     return f"No fault was found, so there is nothing to fix.{tipped}" * (judged.verdict in ("match", "noise"))
 
@@ -111,9 +115,11 @@ def cost(found: Measurements, cause: Cause) -> str:
                 f", but {len(swap.broken):,} of {swap.agreeing:,} that agreed now differ{'s' * (len(swap.broken) == 1)}"
             )
         sentences += [sentence(text), swap.caveat if swap else ""]
-    if made and sentences and not (swap and swap.caveat):
-        sentences.append(f"It has a part in {count(made, 'more answer')} that another fault changes too.")
-    elif made:
+    mended = sentences and not (swap and swap.caveat)
+    if mended and (stuck := sum(index in found.followed or not cause.swapped for index in cause.reproduced)):
+        sentences.append(f"It has a part in {count(stuck, 'more answer')}, for which mending it alone is not enough.")
+        made -= stuck
+    if made:
         answers = count(made, "more answer" if sentences else "answer")
         given = "the same bug" if cause.bug else "the engine's values here"
         same = "it" if made == 1 else "them"
@@ -178,7 +184,7 @@ def summary(found: Measurements, judged: Judged) -> list[str]:
     accounts = [account(found, cause) for cause in judged.causes]
     if judged.verdict == "inconclusive":
         accounts, doubts = [doubtful(found, judged)], doubts[1:]
-    lines = [headline(found, judged), budget.account if budget else "", all_clear(judged)]
+    lines = [headline(found, judged), budget.account if budget else "", all_clear(found, judged)]
     for number, one in enumerate(accounts, 1):
         which = f" ({number} of {len(accounts)})" * (len(accounts) > 1)
         lines += [f"{label}{which}: {text}" for label, text in zip(LABELS, one, strict=True)]

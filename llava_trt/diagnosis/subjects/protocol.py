@@ -147,7 +147,7 @@ class Subject:
     """It takes prompts that skip the chat template."""
 
     def lapses(self) -> list[str]:
-        """Why requests failed that it did not refuse, as when it was down. With any, it cannot pass."""
+        """Why requests failed that it did not refuse, as when it was down."""
         return []
 
     def own_cases(self, reference: "Reference") -> "list[Case]":

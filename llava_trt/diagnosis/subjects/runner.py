@@ -56,6 +56,12 @@ class Runner:
     lacks: frozenset[str] = frozenset()
     """What the subject shows only for other requests than those in hand."""
     _known: dict[str, list[Record]] = field(default_factory=dict)
+    _raised: list[str] = field(default_factory=list)
+
+    @property
+    def lapses(self) -> list[str]:
+        """Why requests failed, unless the subject refused them. With any, it cannot pass."""
+        return [*self.subject.lapses(), *self._raised]
 
     @property
     def shows(self) -> frozenset[str]:
@@ -141,7 +147,7 @@ class Runner:
             try:
                 value = ask(query)
             except Exception as error:
-                value = Record(error=self._failure(error))
+                value = Record(error=self._failure(error), unavailable="pipeline" not in self.shows)
             value = Record(unavailable=True) if value is None else value
             if isinstance(value, Record):
                 value = [value] * (len(images) if name in PER_IMAGE else 1)
@@ -151,17 +157,18 @@ class Runner:
         return self._known[key]
 
     def _failure(self, error: Exception) -> str:
-        """Raises whatever is no finding. Our own subjects report an engine's failures as `Failed`."""
+        """Raises whatever is not the engine's failure. Our own subjects report those as `Failed`."""
         callers = type(self.subject).__module__.partition(".")[0] != "llava_trt"
         blamed = blame(error, callers) if callers and not isinstance(error, UserError) else error
         if isinstance(blamed, Failed):
+            self._raised.extend([str(blamed)] * callers)
             return str(blamed)
         raise blamed
 
     def _answer(self, case: Case, budget: int, reply: Record) -> Answer | None:
         text = self.text(case, reply)
         if not text.ok:
-            return None if text.unavailable else Answer(error=text.error or "an earlier stage failed")
+            return Answer(error=text.error or "an earlier stage failed") if text.error or text.blocked else None
         known = {name: reply[name] for name in Answer.model_fields if name in reply}
         # A pipeline's survey has these already, and here they would load the reference in its place.
         if "logits" in reply and "pipeline" not in self.shows:

@@ -48,7 +48,12 @@ class ServerSubject(Subject):
         self._notes: set[str] = set()
 
     def nearest(self, conversation: Conversation) -> Conversation:
-        return self._server.nearest(conversation)
+        try:
+            return self._server.nearest(conversation)
+        except RequestFailed as error:
+            self._note(error)
+            self._server.continues = True  # To learn otherwise later would give the two sides different prompts.
+            return conversation
 
     def show(self, point: str, query: Query) -> Any:
         try:
@@ -93,7 +98,7 @@ class ServerSubject(Subject):
         return ["streaming"]
 
     def lapses(self) -> list[str]:
-        return self._lapses
+        return [*self._lapses, *self._server.outages]
 
     def _note(self, error: Exception) -> None:
         if isinstance(error, RequestFailed) and not error.refused:
