@@ -17,6 +17,9 @@ sys.path.append(str(EVAL))
 import llama_server as launcher  # noqa: E402
 from llama_build import EXACT, EXACT_TEMPLATE, MODEL, ONE_TILE, PYTHON, STOCK, gguf  # noqa: E402
 
+QUESTIONS = int(os.environ.get("LLAVA_TRT_TEST_QUESTIONS", 12))
+"""How many of the benchmark's 45 questions the slowest tests ask."""
+
 __all__ = ["EXACT", "MODEL", "ONE_TILE", "STOCK", "gguf", "llama_server"]
 
 

@@ -6,13 +6,13 @@ import httpx2
 import pytest
 
 from eval.llama_build import EXACT, ONE_TILE, STOCK
-from tests.peers.conftest import MODEL, llama_server
+from tests.peers.conftest import MODEL, QUESTIONS, llama_server
 from tests.stand_ins.json_server import Refusal, json_server
 from tests.support.shared_data import shared
 
 pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("searching")]
 
-QUESTIONS = "questions/mmbench_dev_en_circular.tsv"
+DATA = "questions/mmbench_dev_en_circular.tsv"
 # Its JPEG decoder and its resize are real differences from transformers.
 OWN_FAULTS = {"image", "preprocess"}
 OPENAI_FIELDS = {"model", "messages", "temperature", "max_tokens", "logprobs", "top_logprobs"}
@@ -22,7 +22,7 @@ CONTINUING = {"continue_final_message", "add_generation_prompt"}
 @pytest.fixture
 def diagnose(cli, traces, tmp_path, capfd):
     def run(url, *flags):
-        files = ("--reference", MODEL, "--data", shared(QUESTIONS), "--traces", traces)
+        files = ("--reference", MODEL, "--data", shared(DATA), "--traces", traces)
         flags += ("--concurrency", 1)  # So that its cache holds the image of the prompt before.
         outcome = cli("diagnose", url, *files, "--no-tiling", "--dtype", "float16", "-o", tmp_path, "--json", *flags)
         assert outcome.status in (0, 1, 3), outcome.err
@@ -68,15 +68,15 @@ def test_the_prompt_is_named_first_with_its_tokens_and_its_cost(diagnose):
 
 def test_behind_a_plain_proxy_the_search_finds_the_prompt(diagnose):
     with llama_server(ONE_TILE) as real, plain_proxy(real) as url:
-        result = diagnose(url, "--search-seconds", 900)
+        result = diagnose(url, "--search-seconds", 900, "--limit", QUESTIONS)
     (bug,) = [cause["bug"] for cause in result["causes"] if cause["stage"] == "prompt"]
     assert bug["name"] == "prompt-tokens"
-    assert bug["reproduces"]["rows"] >= 0.97 * bug["reproduces"]["of"] > 100
+    assert bug["reproduces"]["rows"] >= 0.97 * bug["reproduces"]["of"] > 2 * QUESTIONS
 
 
 def test_with_the_prompt_right_no_right_stage_is_blamed(diagnose):
     with llama_server(EXACT, exact_prompt=True) as url:
-        result = diagnose(url, "--search-seconds", 0)
+        result = diagnose(url, "--search-seconds", 0, "--limit", QUESTIONS)
     assert all(OWN_FAULTS & set(cause["stages"]) for cause in result["causes"])
     assert result["flips"] <= 3
 

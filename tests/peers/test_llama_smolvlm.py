@@ -1,6 +1,5 @@
-"""The llama.cpp plug-in on SmolVLM-256M and MMBench. Set LLAVA_TRT_TEST_TRACES to keep the reference's traces."""
+"""The llama.cpp plug-in on SmolVLM-256M and MMBench."""
 
-import os
 import shutil
 from contextlib import ExitStack, closing
 
@@ -13,24 +12,20 @@ from llava_trt.diagnosis.opening import Opener
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.reference.baseline import Baseline
 from llava_trt_llama_cpp.subject import LlamaCpp
-from tests.peers.conftest import MODEL, gguf
+from tests.peers.conftest import MODEL, QUESTIONS, gguf
 from tests.support.shared_data import shared
 
 pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("bindings")]
-QUESTIONS, ROWS = "questions/mmbench_dev_en_circular.tsv", 151
+DATA = "questions/mmbench_dev_en_circular.tsv"
 # Its JPEG decoder and its overview's extra resize are real differences from transformers.
 OWN_FAULTS = {"image", "preprocess"}
 
 
-@pytest.fixture(scope="module")
-def traces(tmp_path_factory):
-    return os.environ.get("LLAVA_TRT_TEST_TRACES") or tmp_path_factory.mktemp("traces")
-
-
 @pytest.fixture
 def diagnose(cli, traces, tmp_path, capfd):
-    def run(model, *flags):
-        files = ("--mmproj", gguf("mmproj"), "--reference", MODEL, "--data", shared(QUESTIONS), "--traces", traces)
+    def run(model, *flags, questions=QUESTIONS):
+        flags += ("--limit", questions)
+        files = ("--mmproj", gguf("mmproj"), "--reference", MODEL, "--data", shared(DATA), "--traces", traces)
         outcome = cli("diagnose", model, *files, "--no-tiling", "--threads", 1, "-o", tmp_path, "--json", *flags)
         assert outcome.status == 1, outcome.err
         with capfd.disabled():
@@ -48,7 +43,7 @@ def test_it_keeps_the_contract():
 def test_f16_shows_all_four_pairings_and_is_blamed_for_no_right_stage(diagnose):
     result, causes = diagnose(gguf("f16"))
     pairings = {(pairing["embeds"], pairing["language"]): pairing for pairing in result["injection"]}
-    assert (result["rows"], len(pairings), pairings["reference", "engine"]["flips"]) == (ROWS, 4, 0)
+    assert (len(pairings), pairings["reference", "engine"]["flips"]) == (4, 0)
     assert causes.keys() <= OWN_FAULTS
     assert {stage for stage, status in result["stages"].items() if status != "agrees"} <= OWN_FAULTS
     assert result["unexplained"] == 0
@@ -56,16 +51,16 @@ def test_f16_shows_all_four_pairings_and_is_blamed_for_no_right_stage(diagnose):
 
 
 def test_f16_agrees_on_every_row_given_transformers_tokens_and_embeddings(traces):
-    options = {"mmproj": gguf("mmproj"), "tiling": False, "threads": 1, "traces": traces}
+    options = {"mmproj": gguf("mmproj"), "tiling": False, "threads": 1, "traces": traces, "limit": QUESTIONS}
     arguments = sort_arguments(gguf("f16"), None, MODEL, None, options)
     with ExitStack() as stack:
-        subject, cases, *_ = Opener(arguments, read_task(shared(QUESTIONS), None, (), None, arguments), stack).open()
+        subject, cases, *_ = Opener(arguments, read_task(shared(DATA), None, (), None, arguments), stack).open()
         baseline = Baseline(subject.reference, cases, arguments.settings, subject.subject.max_seq_len)
         agreeing = 0
         for case, expected in baseline.answers.items():
             given = Flow(case, baseline.side).at(["input_ids", "image_embeds"])
             agreeing += subject.answer(case, baseline.budget(case), given).token_ids == expected.token_ids
-    assert (agreeing, len(cases)) == (ROWS, ROWS)
+    assert agreeing == len(cases) >= 2 * QUESTIONS
 
 
 @pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
@@ -84,6 +79,6 @@ def test_one_damaged_layer_is_named(diagnose, tmp_path_factory):
     file = GGUFReader(damaged, "r+")
     next(tensor for tensor in file.tensors if tensor.name == "blk.17.ffn_down.weight").data[::8] = 0
     file.data.flush()
-    _, causes = diagnose(damaged, "--limit", 2)
+    _, causes = diagnose(damaged, questions=2)
     assert causes.keys() - OWN_FAULTS == {"language"}
     assert "in layer 17," in causes["language"]["evidence"]

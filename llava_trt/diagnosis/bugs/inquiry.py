@@ -203,6 +203,8 @@ class Inquiry:
                 break
             seen = self.witness.sighting(case)
             proof.rows[seen] = test(seen)
+            if seen.answer:  # The report needs this reply, and by then its logits would have left the cache.
+                self.trials.reply(proof.changes, seen)
         used = [clue for case in self.used for clue in clues_in(self.witness.sighting(case), "file")]
         proof.used_rows_hold = not proof.rows and all(self.trials.miss(proof.changes, clue).passes for clue in used)
         for name in names(proof.changes):

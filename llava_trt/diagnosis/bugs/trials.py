@@ -88,6 +88,7 @@ class Trials:
         self._start, self._tolerances = start, tolerances
         self._pixels, self._features, self._logits = _Recent(8), _Recent(64), _Recent(128)
         self._misses: dict[tuple[Changes, Sighting, Facet], Miss] = {}
+        self._replies: dict[tuple[Changes, Sighting], str] = {}
         self._prepared = _Recent(4)
         self.passes = 0
         """How often the language model has run."""
@@ -127,6 +128,11 @@ class Trials:
         return self._prepared.made((_of(changes, "image", "preprocess", "prompt", "vision"), seen), prepare)
 
     def reply(self, changes: Changes, seen: Sighting) -> str:
+        if (changes, seen) not in self._replies:
+            self._replies[changes, seen] = self._reply(changes, seen)
+        return self._replies[changes, seen]
+
+    def _reply(self, changes: Changes, seen: Sighting) -> str:
         """Greedy. One pass gives as much of it as is the subject's."""
         prepared = self.prepared(changes, seen)
         with self.run(changes) as run:
