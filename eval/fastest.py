@@ -15,9 +15,9 @@ from mmbench_speed import run_transformers
 from llava_trt.backends.onnx.bfloat16_tower import has_bfloat16
 from llava_trt.cli.output import note
 from llava_trt.cores import usable_cores
-from llava_trt.multiple_choice.data import load_questions
-from llava_trt.multiple_choice.prompts import to_conversation
 from llava_trt.numerics.metrics import kl_divergence
+from llava_trt.requests.benchmarks.data import load_questions
+from llava_trt.requests.benchmarks.prompts import to_conversation
 
 QUESTION = "Describe this picture in detail."
 MAX_KL = 1e-3

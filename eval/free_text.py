@@ -17,8 +17,8 @@ from typing import Any
 from llava_trt.client.chat import data_url
 from llava_trt.diagnosis.gate import gate
 from llava_trt.diagnosis.measurements import Measurements
-from llava_trt.multiple_choice.data import load_questions
-from llava_trt.multiple_choice.questions import all_rows
+from llava_trt.requests.benchmarks.data import load_questions
+from llava_trt.requests.questions import all_rows
 
 PICTURES, TOKENS = 10, 64
 PROMPTS = {

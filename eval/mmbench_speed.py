@@ -46,10 +46,10 @@ def run_transformers(
     import torch
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
-    from llava_trt.multiple_choice.data import load_questions
-    from llava_trt.multiple_choice.extraction import extract_choice
-    from llava_trt.multiple_choice.prompts import to_conversation
-    from llava_trt.multiple_choice.questions import all_rows
+    from llava_trt.requests.benchmarks.data import load_questions
+    from llava_trt.requests.benchmarks.extraction import extract_choice
+    from llava_trt.requests.benchmarks.prompts import to_conversation
+    from llava_trt.requests.questions import all_rows
 
     device, usual = ("cuda", "float16") if torch.cuda.is_available() else ("cpu", "float32")
     processor = AutoProcessor.from_pretrained(arguments.model)
@@ -99,7 +99,7 @@ def write_copies(arguments: argparse.Namespace, path: Path, copies: int) -> dict
 
     from PIL import Image, ImageChops
 
-    from llava_trt.multiple_choice.data import load_questions
+    from llava_trt.requests.benchmarks.data import load_questions
 
     questions = load_questions(arguments.data, arguments.limit)
     with path.open("w", encoding="utf-8") as file:

@@ -16,8 +16,8 @@ import transformers
 from PIL import Image
 
 import llava_trt
-from llava_trt.multiple_choice.data import load_questions
 from llava_trt.numerics.metrics import comparable_steps, kl_divergence
+from llava_trt.requests.benchmarks.data import load_questions
 
 MAX_MEAN_KL = 1e-6
 

@@ -14,8 +14,8 @@ from PIL import Image
 from eval import quiz
 from eval.fault_bench import Bench, Intercepted, Subject, before
 from llava_trt.language.prefix_cache import prefix_keys
-from llava_trt.multiple_choice.extraction import extract_choice
 from llava_trt.prompt.conversation import Prompt, Span
+from llava_trt.requests.benchmarks.extraction import extract_choice
 
 
 @dataclass(frozen=True)

@@ -26,11 +26,11 @@ import llava_trt
 from llava_trt.cores import usable_cores
 from llava_trt.language.request import LanguageRequest
 from llava_trt.language.sampling import Sampling
-from llava_trt.multiple_choice.answering import cache_friendly_order
-from llava_trt.multiple_choice.data import load_questions
-from llava_trt.multiple_choice.prompts import to_conversation
 from llava_trt.numerics.metrics import kl_divergence
 from llava_trt.prompt.conversation import Prompt
+from llava_trt.requests.benchmarks.data import load_questions
+from llava_trt.requests.benchmarks.prompts import to_conversation
+from llava_trt.requests.questions import cache_friendly_order
 
 STYLE, MAX_SEQ_LEN = "smolvlm", 1024
 PLAIN = {"int8": {"weights": "int8"}, "int4": {"weights": "int4"}}

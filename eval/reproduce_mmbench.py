@@ -17,8 +17,8 @@ from typing import Any
 import llava_trt
 from llava_trt.cli.output import note, say_table
 from llava_trt.multiple_choice.comparison import compare
-from llava_trt.multiple_choice.data import load_questions
 from llava_trt.multiple_choice.predictions import read_results
+from llava_trt.requests.benchmarks.data import load_questions
 
 MODEL = "liuhaotian/llava-v1.5-7b"
 DATA = {"en": "MMBench_DEV_EN_20230712", "cn": "MMBench_DEV_CN"}

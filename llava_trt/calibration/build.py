@@ -26,9 +26,9 @@ def build(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
         return plain.build(model, output, **options)
     _refuse_what_cannot_be_calibrated(asked, chosen)
     from llava_trt.calibration.calibrate import calibrated
-    from llava_trt.calibration.requests import choose_requests, read_data
+    from llava_trt.calibration.requests import choose_requests
 
-    requests = choose_requests(read_data(asked), asked)
+    requests = choose_requests(asked)
     plan, folder = plain.prepare_build(model, output, chosen.model_copy(update={"backend": "onnx"}))
     with calibrated(plan, asked, requests) as planned:
         plain.ensure_engine(planned, folder, mend=True)

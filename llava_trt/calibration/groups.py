@@ -4,8 +4,8 @@ from collections.abc import Hashable
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from llava_trt.diagnosis.asking.cases import Case
-from llava_trt.multiple_choice.questions import Question
+from llava_trt.requests.cases import Case
+from llava_trt.requests.questions import Question
 
 Groups = list[list[Case]]
 

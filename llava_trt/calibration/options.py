@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt, field_validator
 
-from llava_trt.multiple_choice.settings import FileOptions
+from llava_trt.requests.options import FileOptions
 
 
 class CalibrationOptions(FileOptions):

@@ -8,15 +8,13 @@ from random import Random
 from llava_trt.calibration.groups import Groups, grouped
 from llava_trt.calibration.margin import FEWEST_GROUPS
 from llava_trt.calibration.options import CalibrationOptions
-from llava_trt.cluster.options import ClusterOptions
-from llava_trt.diagnosis.asking.arguments import Arguments
-from llava_trt.diagnosis.asking.cases import Case, benchmark_cases, prompt_case
-from llava_trt.diagnosis.asking.settings import DiagnoseOptions
-from llava_trt.diagnosis.asking.task import Task, read_task
 from llava_trt.errors import UserError
-from llava_trt.multiple_choice.evaluate import default_style
-from llava_trt.options import CheckpointOptions, LoadOptions
+from llava_trt.options import LoadOptions
 from llava_trt.prompt.conversation import Conversation, Message
+from llava_trt.requests.benchmarks.prompts import default_style
+from llava_trt.requests.cases import Case, benchmark_cases, prompt_case
+from llava_trt.requests.options import DataOptions
+from llava_trt.requests.reading import read_data
 
 logger = logging.getLogger(__name__)
 
@@ -59,25 +57,16 @@ class Requests:
         return Requests(taught, held_back, self.data)
 
 
-def read_data(options: CalibrationOptions) -> Task | None:
-    if options.calibrate is None:
-        return None
-    given = options.model_dump(
-        include=set(DiagnoseOptions.model_fields),
-    )
-    settings = DiagnoseOptions(**given)
-    arguments = Arguments(None, None, {}, None, settings, LoadOptions(), CheckpointOptions(), ClusterOptions())
-    return read_task(options.calibrate, None, (), None, arguments)
-
-
-def choose_requests(task: Task | None, options: CalibrationOptions) -> Requests:
+def choose_requests(options: CalibrationOptions) -> Requests:
     """This needs no model, so that too little data is refused before one is fetched."""
+    settings = DataOptions(**options.model_dump(include=set(DataOptions.model_fields)))
+    task = None if options.calibrate is None else read_data(options.calibrate, settings, LoadOptions())
     if task is None:
         logger.warning("With no --calibrate, the model writes its own calibration text. No image is measured.")
         prompts = [Conversation((Message("user", (form.format(topic),)),)) for form, topic in product(_FORMS, _TOPICS)]
         cases = [prompt_case(prompt, number, OWN_REPLY_TOKENS) for number, prompt in enumerate(prompts)]
     else:
-        cases = task.requests.cases or benchmark_cases(task.questions, task.style or "")
+        cases = task.requests.cases or benchmark_cases(task.questions, options.prompt_style or "")
         for note in task.requests.notes:
             logger.info("%s", note)
     cases = [replace(case, max_new_tokens=case.max_new_tokens or options.max_new_tokens) for case in cases]
@@ -89,7 +78,7 @@ def choose_requests(task: Task | None, options: CalibrationOptions) -> Requests:
         taught, held_back = _split(groups if len(groups) >= _HELD_BACK_EVERY else grouped(cases, questions, False))
     for group in held_back:  # A picture's first question need not be a typical one.
         Random(group[0].index).shuffle(group)
-    return Requests(_in_turns(taught), _in_turns(held_back), task.data if task else None)
+    return Requests(_in_turns(taught), _in_turns(held_back), options.calibrate)
 
 
 def _split(groups: Groups) -> tuple[Groups, Groups]:

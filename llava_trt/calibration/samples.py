@@ -9,13 +9,13 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from llava_trt.calibration.requests import Numbered
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.dtypes import Array
 from llava_trt.errors import EngineError, UserError
 from llava_trt.language.request import LanguageRequest
 from llava_trt.language.sampling import Sampling
 from llava_trt.pipeline import Pipeline
 from llava_trt.progress import progress
+from llava_trt.requests.cases import Case
 from llava_trt.storage import atomic_file
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from llava_trt.cli.flags import JsonFlag
 from llava_trt.cli.output import Status, note, say, say_json, say_table
 from llava_trt.cli.score import FileFlags
 from llava_trt.errors import UserError
-from llava_trt.multiple_choice.settings import FileOptions
+from llava_trt.requests.options import FileOptions
 
 _FLIPS_SHOWN = 20
 _ROUNDING = 1e-9

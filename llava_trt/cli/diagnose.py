@@ -13,7 +13,7 @@ from llava_trt.cli.flags import JsonFlag, LoadFlags
 from llava_trt.cli.output import Status, say, say_json
 from llava_trt.client.options import ServerOptions
 from llava_trt.cluster.options import ClusterOptions
-from llava_trt.diagnosis.asking.settings import REPORT_FILE, DiagnoseOptions
+from llava_trt.diagnosis.options import REPORT_FILE, DiagnoseOptions
 from llava_trt.errors import UserError
 from llava_trt.options import LoadOptions
 
@@ -60,7 +60,7 @@ def run(
     if output is None and not settings.record_only:
         raise UserError("The report needs a folder. Give one with -o.")
     from llava_trt.diagnosis.run import diagnose
-    from llava_trt.diagnosis.wording import count
+    from llava_trt.wording import count
 
     given = {
         name: value

@@ -10,8 +10,8 @@ from llava_trt.cli.output import Status, note
 from llava_trt.cli.score import show_score
 from llava_trt.client.options import ServerOptions
 from llava_trt.cluster.options import ClusterOptions
-from llava_trt.multiple_choice.settings import RunOptions
 from llava_trt.options import LoadOptions
+from llava_trt.requests.options import RunOptions
 
 EvalFlags = Annotated[RunOptions, Parameter(name="*", show_default=False)]
 ServerFlags = Annotated[ServerOptions, Parameter(name="*", group=Group("URL options"), show_default=False)]

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from llava_trt.cli.flags import JsonFlag
 from llava_trt.cli.output import Status, note, say, say_json, say_table
 from llava_trt.errors import UserError
-from llava_trt.multiple_choice.settings import FileOptions
+from llava_trt.requests.options import FileOptions
 
 FileFlags = Annotated[FileOptions, Parameter(name="*", show_default=False)]
 

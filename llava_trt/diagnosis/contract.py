@@ -11,9 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from llava_trt.diagnosis.asking.arguments import Location, sort_arguments
-from llava_trt.diagnosis.asking.cases import Case, prompt_case
-from llava_trt.diagnosis.asking.task import read_task
+from llava_trt.diagnosis.arguments import Location, sort_arguments
 from llava_trt.diagnosis.opening import Opener
 from llava_trt.diagnosis.recording import language_steps
 from llava_trt.diagnosis.recording.failures import Slip
@@ -23,9 +21,11 @@ from llava_trt.diagnosis.reference import pictures
 from llava_trt.diagnosis.stages import INPUT_POINTS, upstream
 from llava_trt.diagnosis.subjects.protocol import INNER_VALUES, REPLY_VALUES, Subject
 from llava_trt.diagnosis.subjects.runner import Runner
+from llava_trt.diagnosis.task import read_task
 from llava_trt.engine.model import Model
 from llava_trt.errors import UserError
 from llava_trt.prompt.conversation import Conversation, Message
+from llava_trt.requests.cases import Case, prompt_case
 
 STEPS, SIDE = 3, 224
 # Two of one length, so that either's values fit with the other's.

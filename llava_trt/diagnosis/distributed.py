@@ -8,15 +8,15 @@ from llava_trt.cluster.connection import AUTO, connect
 from llava_trt.cluster.jobs import sharing_images, whole_questions
 from llava_trt.cluster.options import ClusterOptions
 from llava_trt.cluster.workers import open_workers
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.recording.sides import Side
 from llava_trt.diagnosis.recording.survey import Answer, survey
 from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.subjects.pipeline import PipelineSubject
 from llava_trt.engine.model import Model
 from llava_trt.errors import UserError
-from llava_trt.multiple_choice.questions import Question
 from llava_trt.progress import progress
+from llava_trt.requests.cases import Case
+from llava_trt.requests.questions import Question
 
 
 class ClusterSurvey:

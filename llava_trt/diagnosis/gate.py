@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Measurements
-from llava_trt.diagnosis.wording import count
+from llava_trt.wording import count
 
 MOST_LEFT_OUT = 0.1
 """The share of the data that may be requests which no engine could be asked, such as those with a video."""

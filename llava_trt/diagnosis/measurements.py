@@ -5,8 +5,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from llava_trt.diagnosis.stages import Span, Stage
-from llava_trt.multiple_choice.questions import Index
 from llava_trt.numerics.floor import Judgement, NoiseFloor
+from llava_trt.requests.questions import Index
 
 # Each version only adds fields, with defaults under which the earlier ones keep their meaning.
 FORMAT_VERSION = 3

@@ -3,9 +3,7 @@
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
-from llava_trt.diagnosis.asking.arguments import Arguments
-from llava_trt.diagnosis.asking.cases import Case
-from llava_trt.diagnosis.asking.task import Task
+from llava_trt.diagnosis.arguments import Arguments
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.recording.sides import Holder
 from llava_trt.diagnosis.recording.traces import Store
@@ -14,10 +12,13 @@ from llava_trt.diagnosis.subjects.overlap import overlap
 from llava_trt.diagnosis.subjects.pipeline import PipelineSubject
 from llava_trt.diagnosis.subjects.protocol import Subject, check_abilities
 from llava_trt.diagnosis.subjects.runner import Runner
+from llava_trt.diagnosis.task import cases_of
 from llava_trt.engine.cache import scratch_folder
 from llava_trt.engine.manifest import Source
 from llava_trt.engine.model import Model
 from llava_trt.errors import UserError
+from llava_trt.requests.cases import Case
+from llava_trt.requests.reading import Data
 from llava_trt.storage import expanded
 
 
@@ -30,7 +31,7 @@ class Opened(NamedTuple):
 class Opener:
     """Whatever it opens is closed with the stack."""
 
-    def __init__(self, arguments: Arguments, task: Task, stack: ExitStack) -> None:
+    def __init__(self, arguments: Arguments, task: Data, stack: ExitStack) -> None:
         self._arguments, self._task, self._stack = arguments, task, stack
         self._scratch = Store(stack.enter_context(scratch_folder()))
         self._traces = arguments.settings.traces and expanded(arguments.settings.traces)
@@ -85,7 +86,7 @@ class Opener:
         return self._stack.enter_context(opened)
 
     def cases(self, reference: Reference, subject: Subject | None = None) -> list[Case]:
-        cases = self._task.cases(reference, subject)
+        cases = cases_of(self._task, self._arguments.settings.prompt_style, reference, subject)
         if self._cluster:
             self._cluster.record(reference, cases)
         return cases

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from llava_trt.diagnosis.asking.arguments import Arguments
+from llava_trt.diagnosis.arguments import Arguments
 from llava_trt.diagnosis.checks.examine import record_reference
 from llava_trt.diagnosis.checks.weights import reference_fingerprints
 from llava_trt.diagnosis.opening import Opener

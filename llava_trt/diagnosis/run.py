@@ -5,25 +5,26 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from llava_trt.diagnosis.asking.arguments import Location, sort_arguments
-from llava_trt.diagnosis.asking.cases import Scorer
-from llava_trt.diagnosis.asking.settings import JUNIT_FILE, MEASUREMENTS_FILE, REPORT_FILE, RESULT_FILE, SUMMARY_FILE
-from llava_trt.diagnosis.asking.task import read_task
+from llava_trt.diagnosis.arguments import Location, sort_arguments
 from llava_trt.diagnosis.checks.dtype import doubt_assumed_rounding, find_precision
 from llava_trt.diagnosis.checks.examine import examine
 from llava_trt.diagnosis.checks.quantised import explain_quantising
 from llava_trt.diagnosis.checks.resizer import with_same_resizer
 from llava_trt.diagnosis.gate import gate
 from llava_trt.diagnosis.opening import Opener
+from llava_trt.diagnosis.options import JUNIT_FILE, MEASUREMENTS_FILE, REPORT_FILE, RESULT_FILE, SUMMARY_FILE
 from llava_trt.diagnosis.record_only import record_only
+from llava_trt.diagnosis.recording.failures import guarded
 from llava_trt.diagnosis.report.folder import claim_folder, withdraw_report, write_report
 from llava_trt.diagnosis.report.junit import junit
 from llava_trt.diagnosis.report.markdown import markdown
 from llava_trt.diagnosis.report.page import render
 from llava_trt.diagnosis.report.summary import result
+from llava_trt.diagnosis.task import read_task
 from llava_trt.diagnosis.verdict import judge
 from llava_trt.engine.model import Model, PromptInput
 from llava_trt.prompt.messages import ImageSource
+from llava_trt.requests.cases import Scorer
 from llava_trt.storage import expanded
 
 
@@ -50,6 +51,7 @@ def diagnose(
         withdraw_report(expanded(output))
     arguments = sort_arguments(model, processor, reference, output, options)
     task = read_task(data, prompt, images, scorer, arguments)
+    scorer = scorer and guarded(scorer)
     with ExitStack() as stack:
         if output is not None:
             stack.enter_context(claim_folder(expanded(output)))
@@ -62,7 +64,7 @@ def diagnose(
         study = examine(subject, cases, task.questions, precision, arguments.settings, scorer, found)
         if assumed:
             doubt_assumed_rounding(found, assumed)
-        known = {"language"} if explain_quantising(study, task.data, arguments.settings) else set()
+        known = {"language"} if explain_quantising(study, task.name, arguments.settings) else set()
         judged, for_outsiders = judge(found), {}
         unknown = judged.unexplained or any(cause.stage not in known for cause in judged.causes)
         if unknown and arguments.settings.search_seconds:

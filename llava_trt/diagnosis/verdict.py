@@ -5,9 +5,9 @@ from typing import Literal
 
 from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Bug, Check, Flip, Measurements
 from llava_trt.diagnosis.stages import LANGUAGE_STAGES, STAGES, TABLE, Span, Stage, in_order
-from llava_trt.diagnosis.wording import listed
-from llava_trt.multiple_choice.questions import Index
 from llava_trt.numerics.floor import NOISE_MULTIPLE, is_near_tie
+from llava_trt.requests.questions import Index
+from llava_trt.wording import listed
 
 Verdict = Literal["match", "noise", "drift", "inconclusive"]
 Status = Literal["agrees", "drifts", "unclear", "not checked", "absent"]

@@ -4,9 +4,9 @@ from collections.abc import Container, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from llava_trt.multiple_choice.prompts import to_conversation
-from llava_trt.multiple_choice.questions import Index, Question, Response, Row
 from llava_trt.prompt.conversation import Conversation
+from llava_trt.requests.benchmarks.prompts import to_conversation
+from llava_trt.requests.questions import Index, Question, Response, Row, cache_friendly_order
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,3 @@ def answer_questions(
     queries = (Query(index, to_conversation(row, style), tuple(row.options)) for index, row in rows.items())
     for index, response in responder.respond(queries, max_new_tokens):
         yield rows[index], response
-
-
-def cache_friendly_order(questions: Iterable[Question]) -> list[Row]:
-    """Rows with the same images side by side, so that a small cache holds what they share."""
-    by_images: dict[tuple[str, ...], list[Row]] = {}
-    for question in questions:
-        for row in question.rows:
-            by_images.setdefault(tuple(image.digest for image in row.images), []).append(row)
-    return [row for rows in by_images.values() for row in rows]

@@ -5,8 +5,8 @@ from typing import Any
 
 from llava_trt.errors import UserError
 from llava_trt.multiple_choice.letters import margin
-from llava_trt.multiple_choice.questions import Question, Row, all_rows
 from llava_trt.multiple_choice.scoring import Results, is_right, outcome_of
+from llava_trt.requests.questions import Question, Row, all_rows
 
 SIGNIFICANCE = 0.05
 _NO_REPLY = ("failed", "missing")

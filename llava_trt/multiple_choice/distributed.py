@@ -10,7 +10,7 @@ from llava_trt.cluster.workers import Workers
 from llava_trt.engine.model import Model
 from llava_trt.multiple_choice.answering import Query
 from llava_trt.multiple_choice.local import LocalModel, describe_model, shrink_prefix_cache
-from llava_trt.multiple_choice.questions import Index, Question, Response, has_images
+from llava_trt.requests.questions import Index, Question, Response, has_images
 
 
 class ClusterModel:

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from llava_trt.client.chat import NO_RAW_PROMPTS
@@ -19,19 +18,18 @@ from llava_trt.cluster.options import ClusterOptions
 from llava_trt.engine.load import load
 from llava_trt.engine.model import Model
 from llava_trt.errors import Schema, UserError, validated
-from llava_trt.multiple_choice import catalogue
 from llava_trt.multiple_choice.answering import Responder, answer_questions
-from llava_trt.multiple_choice.data import load_questions
 from llava_trt.multiple_choice.local import LocalModel, describe_model, shrink_prefix_cache
-from llava_trt.multiple_choice.prompts import get_style
-from llava_trt.multiple_choice.questions import Question, all_rows, has_images
 from llava_trt.multiple_choice.remote import RemoteModel
 from llava_trt.multiple_choice.run import SCORE_FILE, SUBMISSION_FILE, Run, open_run
 from llava_trt.multiple_choice.scoring import Results, score
-from llava_trt.multiple_choice.settings import RunOptions
 from llava_trt.multiple_choice.submission import write_submission
 from llava_trt.options import LoadOptions, flag_for
 from llava_trt.progress import progress
+from llava_trt.requests.benchmarks.data import load_questions
+from llava_trt.requests.benchmarks.prompts import default_style, get_style
+from llava_trt.requests.options import RunOptions
+from llava_trt.requests.questions import Question, all_rows, has_images
 from llava_trt.storage import expanded, write_text
 
 logger = logging.getLogger(__name__)
@@ -82,13 +80,6 @@ def evaluate(
         write_submission(folder / SUBMISSION_FILE, results)
         write_text(folder / SCORE_FILE, json.dumps(summary, indent=1) + "\n")
     return summary
-
-
-def default_style(own: str, data: str) -> str:
-    """SmolVLM's scores outside MMBench are published with another wording."""
-    benchmark = None if Path(data).is_file() else catalogue.find(data)
-    general = own == "smolvlm" and benchmark and not benchmark.circular
-    return "smolvlm-general" if general else own
 
 
 def split_cluster(model: object, options: Mapping[str, Any]) -> tuple[ClusterOptions, dict[str, Any]]:

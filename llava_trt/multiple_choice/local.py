@@ -17,8 +17,8 @@ from llava_trt.language.request import Capability
 from llava_trt.language.scheduler import Scheduler
 from llava_trt.multiple_choice.answering import Query
 from llava_trt.multiple_choice.letters import is_word, letter_logprobs, letter_token_ids
-from llava_trt.multiple_choice.questions import Index, Response
 from llava_trt.pipeline import Pipeline
+from llava_trt.requests.questions import Index, Response
 from llava_trt.vision.pixels import ImageFile, Pixels
 
 _IMAGES_AHEAD = 3

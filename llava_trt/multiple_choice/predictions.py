@@ -7,17 +7,17 @@ from typing import Any
 
 from llava_trt.errors import UserError
 from llava_trt.multiple_choice.comparison import difference
-from llava_trt.multiple_choice.data import QuestionFile, read_question_file, without_images
-from llava_trt.multiple_choice.layouts import is_open
-from llava_trt.multiple_choice.questions import Response, all_rows
-from llava_trt.multiple_choice.records import Record, as_text, sound
-from llava_trt.multiple_choice.rows import read_indices, to_questions
 from llava_trt.multiple_choice.run import PREDICTIONS_FILE, RECORD_FILE, is_run, read_run
 from llava_trt.multiple_choice.scoring import Results
-from llava_trt.multiple_choice.settings import FileOptions
 from llava_trt.multiple_choice.submission import FAILED_REPLY
-from llava_trt.multiple_choice.tables import read_records
 from llava_trt.options import flag_for
+from llava_trt.requests.benchmarks.data import QuestionFile, read_question_file, without_images
+from llava_trt.requests.benchmarks.layouts import is_open
+from llava_trt.requests.benchmarks.rows import read_indices, to_questions
+from llava_trt.requests.files.records import Record, as_text, sound
+from llava_trt.requests.files.tables import read_records
+from llava_trt.requests.options import FileOptions
+from llava_trt.requests.questions import Response, all_rows
 from llava_trt.storage import expanded
 
 

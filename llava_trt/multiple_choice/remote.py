@@ -15,9 +15,9 @@ from llava_trt.client.replies import read_chat
 from llava_trt.client.server import Server
 from llava_trt.multiple_choice.answering import Query
 from llava_trt.multiple_choice.letters import first_word
-from llava_trt.multiple_choice.prompts import PROMPT_STYLES
-from llava_trt.multiple_choice.questions import Index, Response
 from llava_trt.prompt.conversation import Conversation
+from llava_trt.requests.benchmarks.prompts import PROMPT_STYLES
+from llava_trt.requests.questions import Index, Response
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from pydantic import TypeAdapter
 
 from llava_trt.errors import UserError
 from llava_trt.multiple_choice.letters import margin
-from llava_trt.multiple_choice.questions import Index, Question, Response, Row, all_rows
 from llava_trt.multiple_choice.scoring import Results, choice_of, outcome_of
+from llava_trt.requests.questions import Index, Question, Response, Row, all_rows
 from llava_trt.storage import atomic_file, write_text, writing
 
 FORMAT_VERSION = 1

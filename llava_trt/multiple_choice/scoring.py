@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llava_trt.multiple_choice.extraction import extract_choice
 from llava_trt.multiple_choice.letters import likeliest
-from llava_trt.multiple_choice.questions import Index, Question, Response, Row, all_rows
+from llava_trt.requests.benchmarks.extraction import extract_choice
+from llava_trt.requests.questions import Index, Question, Response, Row, all_rows
 
 Choices = Mapping[Index, str | None]
 

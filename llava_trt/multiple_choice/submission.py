@@ -6,9 +6,9 @@ from typing import Any
 
 import xlsxwriter
 
-from llava_trt.multiple_choice.circular import first_pass_index
-from llava_trt.multiple_choice.questions import Question, Row, all_rows
 from llava_trt.multiple_choice.scoring import Results
+from llava_trt.requests.benchmarks.circular import first_pass_index
+from llava_trt.requests.questions import Question, Row, all_rows
 from llava_trt.storage import atomic_file
 
 # VLMEvalKit's words, which its scorer knows.

@@ -24,9 +24,9 @@ from llava_trt.graphs.quantize import Scheme, round_trip
 from llava_trt.graphs.weight_plan import HEAD_PRODUCT
 from llava_trt.language.request import LanguageRequest
 from llava_trt.language.sampling import Sampling
-from llava_trt.multiple_choice.data import load_questions
-from llava_trt.multiple_choice.prompts import to_conversation
 from llava_trt.numerics.metrics import kl_divergence
+from llava_trt.requests.benchmarks.data import load_questions
+from llava_trt.requests.benchmarks.prompts import to_conversation
 from tests.support import tiny
 
 SMALL = {"max_seq_len": 256, "max_batch_size": 1}
@@ -207,7 +207,7 @@ def test_a_plan_that_passes_by_luck_below_a_failure_is_not_chosen():
 @pytest.mark.parametrize(("max_kl", "counts"), [(None, (30, 10)), (0.05, (10, 30))])
 def test_no_image_is_on_both_sides(data, max_kl, counts):
     options = requests.CalibrationOptions(calibrate=data, max_kl=max_kl)
-    chosen = requests.choose_requests(requests.read_data(options), options)
+    chosen = requests.choose_requests(options)
     taught, held = ({case.row.images[0].digest for _, case in side} for side in (chosen.taught, chosen.held_back))
     assert (len(taught), len(held), taught & held) == (*counts, set())
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from llava_trt.cli.demo_pictures import PICTURES, QUESTIONS
-from llava_trt.multiple_choice.data import load_questions
+from llava_trt.requests.benchmarks.data import load_questions
 
 
 @pytest.mark.peers

@@ -16,7 +16,7 @@ from llava_trt.diagnosis.recording.traces import HEADER_FILE, Store, read_header
 from llava_trt.engine import cache as engine_cache
 from llava_trt.engine.publish import locked, staged
 from llava_trt.errors import UserError, install_hint
-from llava_trt.multiple_choice.images import ImageStore
+from llava_trt.requests.files.images import ImageStore
 from llava_trt.storage import atomic_file, explain
 
 

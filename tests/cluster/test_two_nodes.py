@@ -23,7 +23,7 @@ from llava_trt.cluster.library import ray
 from llava_trt.cluster.loopback import loopback_cluster
 from llava_trt.cluster.options import ClusterOptions
 from llava_trt.cluster.replicas import PULSE_SECONDS
-from llava_trt.diagnosis.asking.settings import RESULT_FILE
+from llava_trt.diagnosis.options import RESULT_FILE
 from llava_trt.diagnosis.recording.survey import _Surveyor
 from llava_trt.errors import UserError
 from llava_trt.multiple_choice.run import Run

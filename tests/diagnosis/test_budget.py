@@ -16,7 +16,7 @@ from llava_trt.diagnosis.report.junit import junit
 from llava_trt.diagnosis.report.markdown import markdown
 from llava_trt.diagnosis.report.summary import result
 from llava_trt.diagnosis.verdict import judge
-from llava_trt.diagnosis.wording import printable
+from llava_trt.wording import printable
 from tests.diagnosis.test_requests import CAT, DOG, image, jsonl, url, user
 from tests.diagnosis.test_verdict import check, flip, measured
 

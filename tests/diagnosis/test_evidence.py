@@ -30,9 +30,9 @@ def test_rows_that_the_engine_has_no_room_for_are_no_changed_answers_and_no_pass
 
 
 def _prompt_lengths(bench):
-    from llava_trt.diagnosis.asking.cases import benchmark_cases
     from llava_trt.diagnosis.recording.survey import survey
-    from llava_trt.multiple_choice.data import load_questions
+    from llava_trt.requests.benchmarks.data import load_questions
+    from llava_trt.requests.cases import benchmark_cases
 
     engine = bench.engine()
     cases = benchmark_cases(load_questions(bench.questions[True]), engine.facts.benchmark_prompt)

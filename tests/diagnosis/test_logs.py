@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from llava_trt.diagnosis.asking.prompt_size import MAX_PROMPT_CHARACTERS
+from llava_trt.requests.prompt_size import MAX_PROMPT_CHARACTERS
 from tests.diagnosis.test_requests import CAT, DOG, image, jsonl, read, table, turns, url, user  # noqa: F401
 
 ENCODED = base64.b64encode(CAT).decode()

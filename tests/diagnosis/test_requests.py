@@ -11,8 +11,8 @@ import pytest
 import xlsxwriter
 
 from llava_trt import UserError
-from llava_trt.diagnosis.asking.arguments import sort_arguments
-from llava_trt.diagnosis.asking.task import read_task
+from llava_trt.diagnosis.arguments import sort_arguments
+from llava_trt.diagnosis.task import read_task
 from tests.support import tiny
 
 CAT, DOG = tiny.picture(1), tiny.picture(2)

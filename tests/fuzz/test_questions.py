@@ -10,12 +10,12 @@ import zipfile
 import pytest
 
 from llava_trt.multiple_choice.comparison import compare
-from llava_trt.multiple_choice.data import load_questions
 from llava_trt.multiple_choice.predictions import read_results
-from llava_trt.multiple_choice.questions import Response, all_rows
 from llava_trt.multiple_choice.run import PREDICTIONS_FILE, open_run
 from llava_trt.multiple_choice.scoring import Results, score
 from llava_trt.multiple_choice.submission import write_submission
+from llava_trt.requests.benchmarks.data import load_questions
+from llava_trt.requests.questions import Response, all_rows
 from tests.fuzz.test_parsers import ODD_VALUES, damaged_bytes, damaged_json, fuzz
 from tests.multiple_choice.files import delimited, prediction_rows, question_rows, save
 

@@ -9,8 +9,8 @@ import pyarrow
 import xlsxwriter
 from pyarrow import parquet
 
-from llava_trt.multiple_choice.data import load_questions
-from llava_trt.multiple_choice.questions import all_rows
+from llava_trt.requests.benchmarks.data import load_questions
+from llava_trt.requests.questions import all_rows
 from tests.support.tiny import picture
 
 ANIMALS = ["cat", "dog", "red fox", "fox"]

@@ -3,8 +3,8 @@ import hashlib
 import pytest
 
 from llava_trt import UserError
-from llava_trt.multiple_choice import catalogue
-from llava_trt.multiple_choice.data import load_questions
+from llava_trt.requests.benchmarks.data import load_questions
+from llava_trt.requests.files import catalogue
 from tests.multiple_choice.files import delimited, prediction_rows, save, without
 from tests.support.tiny import picture
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llava_trt.multiple_choice.extraction import extract_choice
+from llava_trt.requests.benchmarks.extraction import extract_choice
 
 ANIMALS = {"A": "cat", "B": "dog", "C": "red fox", "D": "fox"}
 LONG = "The picture shows an animal on a lawn. " * 20

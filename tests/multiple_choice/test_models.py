@@ -5,9 +5,9 @@ import pytest
 
 import llava_trt
 from llava_trt.language.request import Capability
-from llava_trt.multiple_choice.data import load_questions
 from llava_trt.multiple_choice.local import shrink_prefix_cache
-from llava_trt.multiple_choice.prompts import to_conversation
+from llava_trt.requests.benchmarks.data import load_questions
+from llava_trt.requests.benchmarks.prompts import to_conversation
 from tests.multiple_choice.files import question_rows, read_lines, save, without
 
 

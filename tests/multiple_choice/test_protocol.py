@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from llava_trt import UserError
-from llava_trt.multiple_choice.data import load_questions
 from llava_trt.multiple_choice.letters import letter_logprobs, likeliest, margin
-from llava_trt.multiple_choice.prompts import PROMPT_STYLES, to_conversation
-from llava_trt.multiple_choice.questions import Row, StoredImage, all_rows
+from llava_trt.requests.benchmarks.data import load_questions
+from llava_trt.requests.benchmarks.prompts import PROMPT_STYLES, to_conversation
+from llava_trt.requests.questions import Row, StoredImage, all_rows
 from tests.multiple_choice.files import load_rows, question_rows, save, without
 from tests.support.shared_data import shared
 

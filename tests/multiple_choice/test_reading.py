@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llava_trt import UserError
-from llava_trt.multiple_choice.data import load_questions
-from llava_trt.multiple_choice.questions import all_rows
+from llava_trt.requests.benchmarks.data import load_questions
+from llava_trt.requests.questions import all_rows
 from tests.multiple_choice.files import delimited, inline, load_rows, question_rows, save, without
 from tests.support.tiny import picture
 

@@ -6,11 +6,11 @@ from contextlib import ExitStack, closing
 import pytest
 
 import llava_trt
-from llava_trt.diagnosis.asking.arguments import sort_arguments
-from llava_trt.diagnosis.asking.task import read_task
+from llava_trt.diagnosis.arguments import sort_arguments
 from llava_trt.diagnosis.opening import Opener
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.reference.baseline import Baseline
+from llava_trt.diagnosis.task import read_task
 from llava_trt_llama_cpp.subject import LlamaCpp
 from tests.peers.conftest import MODEL, QUESTIONS, gguf
 from tests.support.shared_data import shared

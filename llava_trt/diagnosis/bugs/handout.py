@@ -3,16 +3,16 @@
 import re
 from typing import Any
 
-from llava_trt.diagnosis.asking.settings import BUG_REPORT_FILE, PRIVATE_DATA_FILE, SCRIPT_DATA_FILE, SCRIPT_FILE
 from llava_trt.diagnosis.bugs import exhibits, script
 from llava_trt.diagnosis.bugs.entries import Change, names
 from llava_trt.diagnosis.bugs.examples import Examples, is_public, own_examples, users_examples
 from llava_trt.diagnosis.bugs.inquiry import Inquiry, Proof, without
 from llava_trt.diagnosis.bugs.witness import Witness
 from llava_trt.diagnosis.measurements import Bug
+from llava_trt.diagnosis.options import BUG_REPORT_FILE, PRIVATE_DATA_FILE, SCRIPT_DATA_FILE, SCRIPT_FILE
 from llava_trt.diagnosis.report.bug_report import bug_report
-from llava_trt.diagnosis.wording import listed
 from llava_trt.storage import expanded
+from llava_trt.wording import listed
 
 
 def files(inquiry: Inquiry, proof: Proof, bugs: list[Bug]) -> dict[str, str]:

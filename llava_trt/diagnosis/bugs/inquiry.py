@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from random import Random
 
-from llava_trt.diagnosis.asking.cases import Case, spread
 from llava_trt.diagnosis.bugs import probes
 from llava_trt.diagnosis.bugs.entries import Change, Changes, Level, names
 from llava_trt.diagnosis.bugs.search import SHRINK, OutOfTime, Search
 from llava_trt.diagnosis.bugs.sightings import Sighting
 from llava_trt.diagnosis.bugs.trials import Clue, Facet, Trials, clues_in
 from llava_trt.diagnosis.bugs.witness import Witness
+from llava_trt.requests.cases import Case, spread
 
 SHARE = 0.9
 """Of the unused prompts, this share must be reproduced."""

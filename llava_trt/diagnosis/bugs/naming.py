@@ -4,7 +4,6 @@ import time
 from contextlib import suppress
 
 from llava_trt.backends.hf.runtime import running
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.bugs import exhibits, handout
 from llava_trt.diagnosis.bugs.entries import Change, Changes, names
 from llava_trt.diagnosis.bugs.inquiry import Inquiry, Proof, without
@@ -14,8 +13,9 @@ from llava_trt.diagnosis.bugs.witness import Witness
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.measurements import Bug, Reproduction, SearchResult
 from llava_trt.diagnosis.recording.sides import Unavailable, torch_model
-from llava_trt.multiple_choice.questions import Index
 from llava_trt.progress import progress
+from llava_trt.requests.cases import Case
+from llava_trt.requests.questions import Index
 
 SEARCH = "the search for the bug"
 

@@ -8,10 +8,10 @@ from itertools import count
 import numpy as np
 from PIL import Image
 
-from llava_trt.diagnosis.asking.cases import Case, prompt_case
 from llava_trt.diagnosis.bugs.entries import Level
 from llava_trt.diagnosis.reference import pictures
 from llava_trt.prompt.conversation import Conversation, Message
+from llava_trt.requests.cases import Case, prompt_case
 from llava_trt.vision.pixels import ImageFile
 
 NEW_TOKENS = 12

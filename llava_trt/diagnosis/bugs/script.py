@@ -9,18 +9,18 @@ import json
 import re
 from typing import Any
 
-from llava_trt.diagnosis.asking.settings import (
+from llava_trt.diagnosis.bugs import steps
+from llava_trt.diagnosis.bugs.entries import Changes
+from llava_trt.diagnosis.bugs.examples import Examples
+from llava_trt.diagnosis.bugs.sightings import Sighting
+from llava_trt.diagnosis.bugs.witness import Witness
+from llava_trt.diagnosis.options import (
     PRIVATE_DATA_FILE,
     RESULT_FILE,
     SCRIPT_DATA_FILE,
     SCRIPT_FILE,
     SCRIPT_STEPS_FILE,
 )
-from llava_trt.diagnosis.bugs import steps
-from llava_trt.diagnosis.bugs.entries import Changes
-from llava_trt.diagnosis.bugs.examples import Examples
-from llava_trt.diagnosis.bugs.sightings import Sighting
-from llava_trt.diagnosis.bugs.witness import Witness
 
 # Version 1 has the fields of its one request at the top.
 FORMAT_VERSION = 2

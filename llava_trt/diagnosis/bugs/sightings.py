@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.bugs.steps import Request
 from llava_trt.diagnosis.recording.survey import Answer
 from llava_trt.dtypes import Array
+from llava_trt.requests.cases import Case
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from llava_trt.backends.hf.generic.inputs import with_image_processor
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.bugs.probes import Probe
 from llava_trt.diagnosis.bugs.sightings import Sighting, Spelling
 from llava_trt.diagnosis.bugs.steps import Run
@@ -20,6 +19,7 @@ from llava_trt.diagnosis.reference import probes
 from llava_trt.dtypes import Array
 from llava_trt.engine.model import Model
 from llava_trt.numerics.floor import NOISE_MULTIPLE
+from llava_trt.requests.cases import Case
 
 # Two libraries' resizes by the same filter differ by up to one step of 255.
 PIXEL_TOLERANCE = 5e-3

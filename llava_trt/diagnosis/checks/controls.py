@@ -8,7 +8,7 @@ from llava_trt.diagnosis.recording.distances import own_gap, reply_distance
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference.baseline import Baseline
-from llava_trt.diagnosis.wording import amount, number
+from llava_trt.wording import amount, number
 
 
 def second_run(baseline: Baseline, flow: Flow) -> tuple[str, Record]:

@@ -9,8 +9,8 @@ from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.measurements import GENERATION_SETTINGS
 from llava_trt.diagnosis.recording.survey import greedy
 from llava_trt.diagnosis.stages import STAGES
-from llava_trt.diagnosis.wording import listed, quoted, sentence
 from llava_trt.language.generation_config import sampling_from_config
+from llava_trt.wording import listed, quoted, sentence
 
 # Pixels and token ids are compared on every row, so for these two stages a key only explains what was found there.
 _COMPARED_EXACTLY = ("preprocess", "prompt")

@@ -8,9 +8,9 @@ from llava_trt.diagnosis.recording.distances import own_gap
 from llava_trt.diagnosis.recording.survey import Answer
 from llava_trt.diagnosis.reference import pictures, probes
 from llava_trt.diagnosis.stages import IMAGE_STAGES, in_order
-from llava_trt.diagnosis.wording import number
 from llava_trt.numerics.floor import FAULT_MULTIPLE, NoiseFloor
 from llava_trt.vision.pixels import ImageFile
+from llava_trt.wording import number
 
 Replies = list[Answer]
 IGNORED, STALE = "ignored image", "stale image"

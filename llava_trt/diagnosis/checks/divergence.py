@@ -7,7 +7,6 @@ each of those stands only for itself.
 import math
 from collections.abc import Mapping, Sequence
 
-from llava_trt.diagnosis.asking.cases import Case, by_kind
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.measurements import Divergence
 from llava_trt.diagnosis.recording import language_steps
@@ -16,6 +15,7 @@ from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.numerics.metrics import comparable_steps, kl_divergence
 from llava_trt.progress import progress
+from llava_trt.requests.cases import Case, by_kind
 
 ROWS, WORST_ROWS = 32, 8
 

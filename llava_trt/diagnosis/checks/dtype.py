@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.checks.study import expected_answer
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.recording import language_steps
@@ -17,6 +16,7 @@ from llava_trt.diagnosis.subjects.runner import Runner
 from llava_trt.errors import validated
 from llava_trt.numerics.floor import NOISE_MULTIPLE
 from llava_trt.options import DType, LoadOptions, flag_for
+from llava_trt.requests.cases import Case
 
 _ROUGHEST: DType = "bfloat16"
 # Float32 rounding alone moves the likeliest logits by less than this, and no 16-bit dtype comes so close.

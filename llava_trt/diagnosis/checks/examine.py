@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from llava_trt.diagnosis.asking.cases import Case, Scorer, spread
-from llava_trt.diagnosis.asking.settings import DiagnoseOptions
 from llava_trt.diagnosis.checks import (
     controls,
     declared,
@@ -27,6 +25,7 @@ from llava_trt.diagnosis.checks import (
 from llava_trt.diagnosis.checks.needs import Declared, list_gaps, run_checks
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.options import DiagnoseOptions
 from llava_trt.diagnosis.recording.profile import Precision
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.survey import Answer
@@ -35,10 +34,11 @@ from llava_trt.diagnosis.reference.baseline import Baseline, Passage
 from llava_trt.diagnosis.reference.floors import SAMPLE, Floors
 from llava_trt.diagnosis.stages import IMAGE_STAGES, INPUT_POINTS, STAGES
 from llava_trt.diagnosis.subjects.runner import Runner
-from llava_trt.diagnosis.wording import count
 from llava_trt.errors import UserError
-from llava_trt.multiple_choice.questions import Question
 from llava_trt.progress import progress
+from llava_trt.requests.cases import Case, Scorer, spread
+from llava_trt.requests.questions import Question
+from llava_trt.wording import count
 
 # With any of these in view, each flipped row has tensors to compare.
 _TENSORS = {*INPUT_POINTS, "logits"} - {"input_ids"}

@@ -4,7 +4,6 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 
-from llava_trt.diagnosis.asking.cases import Case, Scorer
 from llava_trt.diagnosis.checks.partings import find_parting
 from llava_trt.diagnosis.measurements import Flip, Measurements, Said
 from llava_trt.diagnosis.recording.distances import answer_gap, lead_at, margins
@@ -16,11 +15,12 @@ from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.reference.floors import Floors
 from llava_trt.diagnosis.stages import STAGES
 from llava_trt.diagnosis.subjects.runner import Runner
-from llava_trt.diagnosis.wording import count, number, place
 from llava_trt.multiple_choice.comparison import compare
-from llava_trt.multiple_choice.questions import Question, Response
 from llava_trt.multiple_choice.scoring import Results
 from llava_trt.numerics.floor import NOISE_MULTIPLE, is_near_tie
+from llava_trt.requests.cases import Case, Scorer
+from llava_trt.requests.questions import Question, Response
+from llava_trt.wording import count, number, place
 
 CLOSEST_CALLS = 24
 SUSPECTS = 4

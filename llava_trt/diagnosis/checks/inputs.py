@@ -13,7 +13,7 @@ from llava_trt.diagnosis.recording.sketch import PIXEL_TOLERANCE
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference import pictures, probes
 from llava_trt.diagnosis.stages import LINKS, STAGE_OF, span_of
-from llava_trt.diagnosis.wording import count, number, place, share
+from llava_trt.wording import count, number, place, share
 
 # Where it comes from, the reference's output, and the subject's on the same input.
 Pair = tuple[str, Record, Record]

@@ -16,9 +16,9 @@ from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference.baseline import Passage
 from llava_trt.diagnosis.reference.floors import Floor
 from llava_trt.diagnosis.stages import Stage, in_order, span_of, within_rounding
-from llava_trt.diagnosis.wording import amount, count, number
 from llava_trt.numerics.floor import MIN_KL, first_gravest
 from llava_trt.numerics.metrics import comparable_steps
+from llava_trt.wording import amount, count, number
 
 PATHS: tuple[Stage, ...] = ("prefill", "decode")
 POSITION_BINS, SWEEP_BINS = 24, 64

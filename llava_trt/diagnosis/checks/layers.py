@@ -17,8 +17,8 @@ from llava_trt.diagnosis.reference.floors import Floors
 from llava_trt.diagnosis.stages import Stage
 from llava_trt.diagnosis.subjects.pipeline import plain_attention
 from llava_trt.diagnosis.subjects.runner import Runner
-from llava_trt.diagnosis.wording import amount
 from llava_trt.numerics.floor import NoiseFloor, first_gravest
+from llava_trt.wording import amount
 
 CURVE_TITLE = "Error by layer: {}"
 

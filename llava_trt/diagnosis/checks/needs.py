@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from llava_trt.diagnosis.checks.study import Study
-from llava_trt.diagnosis.wording import listed
+from llava_trt.wording import listed
 
 Comparison = Callable[[Study], None]
 _REASONS = {

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from llava_trt.diagnosis.asking.cases import Case, spread
 from llava_trt.diagnosis.checks.decoding import IGNORED, STALE
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
@@ -19,8 +18,9 @@ from llava_trt.diagnosis.recording.survey import top_logprobs
 from llava_trt.diagnosis.reference import pictures, probes
 from llava_trt.diagnosis.reference.baseline import SHORTEST_SWEEP
 from llava_trt.diagnosis.stages import IMAGE_STAGES, LANGUAGE_STAGES, Stage, in_order, span_of
-from llava_trt.diagnosis.wording import count, number
 from llava_trt.numerics.floor import FAULT_MULTIPLE, MIN_RELATIVE_ERROR, Judgement, NoiseFloor
+from llava_trt.requests.cases import Case, spread
+from llava_trt.wording import count, number
 
 ROWS = 4
 # The chat template and the reply need room too.

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.checks.inputs import Pair, output_pairs
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
@@ -13,7 +12,8 @@ from llava_trt.diagnosis.recording.input_steps import IMAGE, extras_of
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference import probes
 from llava_trt.diagnosis.stages import Span, Stage, in_order
-from llava_trt.diagnosis.wording import count, place
+from llava_trt.requests.cases import Case
+from llava_trt.wording import count, place
 
 SHOWN_PROMPTS = 3
 _TILING_FIX = "Make both sides cut images alike: give or leave out --no-tiling, or change the engine's tiling."

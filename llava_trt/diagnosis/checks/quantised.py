@@ -5,14 +5,14 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import Any
 
-from llava_trt.diagnosis.asking.settings import DiagnoseOptions
 from llava_trt.diagnosis.checks.layers import CURVE_TITLE
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.gate import gate
+from llava_trt.diagnosis.options import DiagnoseOptions
 from llava_trt.diagnosis.stages import LANGUAGE_STAGES
-from llava_trt.diagnosis.wording import listed, share
 from llava_trt.engine.manifest import Manifest
 from llava_trt.options import flag_for
+from llava_trt.wording import listed, share
 
 SHOWN = 3
 USUAL_BUDGET = 0.05

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.checks.dtype import SAME_ODDS, odds_gap
 from llava_trt.diagnosis.checks.study import shown_before
 from llava_trt.diagnosis.measurements import Measurements
@@ -17,6 +16,7 @@ from llava_trt.diagnosis.subjects.pipeline import PipelineSubject
 from llava_trt.diagnosis.subjects.runner import Runner
 from llava_trt.engine.model import Model
 from llava_trt.numerics.floor import NOISE_MULTIPLE
+from llava_trt.requests.cases import Case
 
 ROWS = 3
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Collection, Iterable
 
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.checks.study import Study, shown_before
 from llava_trt.diagnosis.recording.distances import lead_at
 from llava_trt.diagnosis.recording.routes import Flow, Values
 from llava_trt.diagnosis.recording.survey import Answer
 from llava_trt.diagnosis.reference import probes
 from llava_trt.diagnosis.stages import LINKS, upstream
-from llava_trt.diagnosis.wording import listed
 from llava_trt.numerics.floor import is_near_tie
 from llava_trt.numerics.metrics import comparable_steps
+from llava_trt.requests.cases import Case
+from llava_trt.wording import listed
 
 CONTROL_ROWS = 4
 

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from llava_trt.diagnosis.asking.cases import Case, spread
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.measurements import SUBJECT_CONTROL
@@ -13,8 +12,9 @@ from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference import probes
 from llava_trt.diagnosis.stages import Stage
 from llava_trt.diagnosis.verdict import judge
-from llava_trt.diagnosis.wording import amount, count, listed, number, place
 from llava_trt.numerics.floor import NoiseFloor
+from llava_trt.requests.cases import Case, spread
+from llava_trt.wording import amount, count, listed, number, place
 
 PROBED_ROWS = 2
 ASKED_AGAIN = 8

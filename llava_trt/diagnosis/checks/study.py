@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, cast
 
-from llava_trt.diagnosis.asking.cases import Case, Scorer
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.recording import language_steps
 from llava_trt.diagnosis.recording.distances import shared_columns
@@ -21,6 +20,7 @@ from llava_trt.diagnosis.subjects.pipeline import PipelineSubject
 from llava_trt.diagnosis.subjects.runner import Runner
 from llava_trt.dtypes import Array
 from llava_trt.numerics.floor import NoiseFloor
+from llava_trt.requests.cases import Case, Scorer
 
 
 class Aligned(NamedTuple):

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 
-from llava_trt.diagnosis.asking.cases import Case, spread
 from llava_trt.diagnosis.checks.route import CONTROL_ROWS, route_obstacle
 from llava_trt.diagnosis.checks.study import Study, expected_answer, shown_before
 from llava_trt.diagnosis.checks.token_edits import edits, spelt_out
@@ -14,6 +13,7 @@ from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.stages import INPUT_POINTS, LANGUAGE_STAGES, LINKS, STAGE_OF, STAGES, Stage, span_of, upstream
 from llava_trt.diagnosis.verdict import Cause, judge
 from llava_trt.progress import progress
+from llava_trt.requests.cases import Case, spread
 
 
 class _CannotSwap(Exception):

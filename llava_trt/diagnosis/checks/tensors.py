@@ -12,8 +12,8 @@ from llava_trt.diagnosis.recording.input_steps import IMAGE
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference.floors import Floor
 from llava_trt.diagnosis.stages import IMAGE_STAGES, INPUT_POINTS, LINKS, STAGE_OF, Span, span_of, within_rounding
-from llava_trt.diagnosis.wording import amount, count, place
 from llava_trt.numerics.metrics import TensorError, tensor_error
+from llava_trt.wording import amount, count, place
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 POINTS = tuple(point for point in INPUT_POINTS if LINKS[point].comparison == "tensor")

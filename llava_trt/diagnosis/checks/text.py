@@ -1,6 +1,5 @@
 """What follows the logits, replayed on identical inputs: the sampler, the detokeniser and the scorer."""
 
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.recording import language_steps as steps
@@ -10,10 +9,11 @@ from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference import probes
 from llava_trt.diagnosis.reference.baseline import Baseline
 from llava_trt.diagnosis.stages import Span
-from llava_trt.diagnosis.wording import count, number, place, quoted
 from llava_trt.language.request import Capability
 from llava_trt.language.sampling import Sampling
 from llava_trt.numerics.floor import NoiseFloor
+from llava_trt.requests.cases import Case
+from llava_trt.wording import count, number, place, quoted
 
 REPLAYED_REPLIES = 256
 # A sampler may apply its penalties in 16 bits.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from llava_trt.diagnosis.recording import input_steps
 from llava_trt.diagnosis.recording.input_steps import IMAGE
 from llava_trt.diagnosis.recording.sides import Side
-from llava_trt.diagnosis.wording import listed, quoted
+from llava_trt.wording import listed, quoted
 
 SHOWN_TOKENS = 8
 SHOWN_EDITS = 6

@@ -14,11 +14,11 @@ from llava_trt.diagnosis.recording.sides import Unavailable, step, torch_model
 from llava_trt.diagnosis.recording.sketch import sketch, sketch_error
 from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.stages import Stage
-from llava_trt.diagnosis.wording import amount, count, listed
 from llava_trt.engine.manifest import Source
 from llava_trt.engine.model import Model
 from llava_trt.errors import UserError
 from llava_trt.progress import progress
+from llava_trt.wording import amount, count, listed
 
 WEIGHT_STAGES: dict[str, Stage] = {"tower.": "vision", "projector.": "projector", "decoder.": "language"}
 # A merge or a conversion in float32 rounds by less than this.

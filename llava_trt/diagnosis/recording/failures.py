@@ -4,8 +4,9 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from llava_trt.diagnosis.wording import encodable
 from llava_trt.errors import UserError, first_line
+from llava_trt.requests.cases import Scorer
+from llava_trt.wording import encodable
 
 # Code that is written wrongly raises these. Code that is written rightly and fails raises the others.
 _SLIPS = (TypeError, NameError, AttributeError, ImportError, SyntaxError)
@@ -45,3 +46,15 @@ def stage_code(callers_code: bool) -> Iterator[None]:
         if (blamed := blame(error, callers_code)) is error:
             raise
         raise blamed from error
+
+
+def guarded(scorer: Scorer) -> Scorer:
+    """Whatever the caller's scorer raises is a slip."""
+
+    def score(text: str, options: dict[str, str]) -> str | None:
+        try:
+            return scorer(text, options)
+        except Exception as error:
+            raise slip(error) from error
+
+    return score

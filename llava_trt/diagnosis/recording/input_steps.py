@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.recording.failures import Failed
 from llava_trt.diagnosis.recording.sides import stage_of, step
 from llava_trt.diagnosis.recording.stage_calls import call
@@ -15,6 +14,7 @@ from llava_trt.dtypes import Array
 from llava_trt.engine.model import Model
 from llava_trt.multiple_choice.letters import letter_token_ids
 from llava_trt.prompt.conversation import Prompt, Span
+from llava_trt.requests.cases import Case
 from llava_trt.vision.pixels import ImageFile, Pixels, TileLayout, layout_from
 
 # Stands for the image placeholder, whose id two formats of one model need not share.

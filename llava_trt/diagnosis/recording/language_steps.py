@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from llava_trt.diagnosis.asking.cases import Case, spread
 from llava_trt.diagnosis.recording.failures import Failed
 from llava_trt.diagnosis.recording.input_steps import IMAGE, carried_images, extras_of, own_prompt, text_positions
 from llava_trt.diagnosis.recording.replay import fitting_penalty, replayed_scores, rules_for, score_gap
@@ -15,7 +14,6 @@ from llava_trt.diagnosis.recording.sides import stage_of, step
 from llava_trt.diagnosis.recording.stage_calls import call
 from llava_trt.diagnosis.recording.survey import answer_to, greedy, top_logprobs
 from llava_trt.diagnosis.recording.traces import Record
-from llava_trt.diagnosis.wording import encodable
 from llava_trt.dtypes import Array
 from llava_trt.engine.model import Model
 from llava_trt.engine.probe_inputs import PASSAGE
@@ -23,6 +21,8 @@ from llava_trt.language.reply import ReplyStream
 from llava_trt.language.request import Capability, LanguageRequest
 from llava_trt.language.sampling import Sampling
 from llava_trt.language.stream import Prefill, Step, TokenStream
+from llava_trt.requests.cases import Case, spread
+from llava_trt.wording import encodable
 
 PROMPT_POSITIONS = 8
 # Characters that span several tokens, runs of spaces, and marks that a clean-up would move.

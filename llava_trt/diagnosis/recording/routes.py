@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.recording import input_steps as steps
 from llava_trt.diagnosis.recording.sides import Side, Step
 from llava_trt.diagnosis.recording.traces import Record
+from llava_trt.requests.cases import Case
 
 # At each point, a record for each image, or one for the prompt.
 Values = Mapping[str, Sequence[Record]]

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.recording.failures import Failed
 from llava_trt.diagnosis.recording.input_steps import pixels_of, portable_ids
 from llava_trt.diagnosis.recording.replay import ends_as_set, replayed_scores
 from llava_trt.diagnosis.recording.sides import stage_of
 from llava_trt.diagnosis.recording.sketch import sketch
 from llava_trt.diagnosis.recording.stage_calls import call
-from llava_trt.diagnosis.wording import encodable
 from llava_trt.dtypes import Array
 from llava_trt.engine.model import Model
 from llava_trt.engine.plan import fingerprint
@@ -27,7 +25,9 @@ from llava_trt.language.sampling import Sampling
 from llava_trt.multiple_choice.letters import first_word, letter_logprobs, letter_token_ids
 from llava_trt.numerics.metrics import log_softmax
 from llava_trt.options import Frozen
+from llava_trt.requests.cases import Case
 from llava_trt.vision.pixels import ImageFile
+from llava_trt.wording import encodable
 
 TOP = 8
 

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from llava_trt.diagnosis.asking.cases import Case, by_kind, spread
-from llava_trt.diagnosis.asking.settings import DiagnoseOptions
+from llava_trt.diagnosis.options import DiagnoseOptions
 from llava_trt.diagnosis.recording import language_steps as steps
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.sides import Side, Unavailable
 from llava_trt.diagnosis.recording.survey import Answer, greedy, survey
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference.checkpoint import Reference
-from llava_trt.diagnosis.wording import count, place
 from llava_trt.errors import UserError
 from llava_trt.language.sampling import Sampling
 from llava_trt.progress import progress
+from llava_trt.requests.cases import Case, by_kind, spread
+from llava_trt.wording import count, place
 
 # A reply of one letter would hardly touch the decode path, so each is continued to this many tokens.
 MIN_STEPS = 6

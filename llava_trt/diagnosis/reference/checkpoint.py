@@ -12,7 +12,6 @@ from typing import Any
 from llava_trt import __version__
 from llava_trt.checkpoint.reader import Checkpoint, read_checkpoint
 from llava_trt.checkpoint.source import CheckpointSource, companions, locate
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.recording import input_steps, language_steps
 from llava_trt.diagnosis.recording.profile import Profile, profile
 from llava_trt.diagnosis.recording.routes import Flow
@@ -27,6 +26,7 @@ from llava_trt.errors import UserError, validated
 from llava_trt.memory import NotEnoughMemoryError
 from llava_trt.options import CheckpointOptions, LoadOptions
 from llava_trt.progress import progress
+from llava_trt.requests.cases import Case
 from llava_trt.storage import cache_dir, expanded
 
 # The load options that both sides get.

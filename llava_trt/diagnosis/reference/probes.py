@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from llava_trt.diagnosis.asking.cases import Case, prompt_case
 from llava_trt.diagnosis.recording import language_steps
 from llava_trt.diagnosis.recording.distances import answer_gap
 from llava_trt.diagnosis.recording.sides import Side, Unavailable
@@ -16,6 +15,7 @@ from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.reference.floors import Floors
 from llava_trt.numerics.floor import NoiseFloor
 from llava_trt.prompt.conversation import Conversation, Message
+from llava_trt.requests.cases import Case, prompt_case
 from llava_trt.vision.pixels import ImageFile
 
 QUESTIONS = ("Describe the colours that you see.", "What is the first thing to notice?", "Name three shapes.")

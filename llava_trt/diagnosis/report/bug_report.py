@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from llava_trt.diagnosis.asking.settings import PRIVATE_DATA_FILE, SCRIPT_DATA_FILE, SCRIPT_FILE, SCRIPT_STEPS_FILE
 from llava_trt.diagnosis.measurements import Bug, Measurements
+from llava_trt.diagnosis.options import PRIVATE_DATA_FILE, SCRIPT_DATA_FILE, SCRIPT_FILE, SCRIPT_STEPS_FILE
 from llava_trt.diagnosis.report import bugs
 from llava_trt.diagnosis.report.markdown import as_text
-from llava_trt.diagnosis.wording import count, listed
+from llava_trt.wording import count, listed
 
 
 def bug_report(

@@ -1,7 +1,7 @@
 """What the search for the bug found, in words."""
 
 from llava_trt.diagnosis.measurements import Bug, Measurements
-from llava_trt.diagnosis.wording import count, listed
+from llava_trt.wording import count, listed
 
 
 def wrong(found: Measurements, bug: Bug) -> str:

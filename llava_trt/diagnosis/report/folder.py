@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from llava_trt.diagnosis.asking.settings import (
+from llava_trt.diagnosis.options import (
     BUG_REPORT_FILE,
     JUNIT_FILE,
     MEASUREMENTS_FILE,

@@ -4,7 +4,7 @@ import re
 from functools import partial
 from typing import Any
 
-from llava_trt.diagnosis.wording import count, listed, percent, printable
+from llava_trt.wording import count, listed, percent, printable
 
 SHOWN_FLIPS = 10
 # GitHub takes 65,536 characters.

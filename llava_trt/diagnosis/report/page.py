@@ -7,9 +7,7 @@ from functools import cache
 
 import jinja2
 
-from llava_trt import __version__
-from llava_trt.diagnosis import wording
-from llava_trt.diagnosis.asking.cases import Case
+from llava_trt import __version__, wording
 from llava_trt.diagnosis.gate import gate
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.report import charts, summary
@@ -17,6 +15,7 @@ from llava_trt.diagnosis.stages import TABLE
 from llava_trt.diagnosis.verdict import Judged
 from llava_trt.numerics.floor import FAULT_MULTIPLE, NOISE_MULTIPLE
 from llava_trt.options import LoadOptions
+from llava_trt.requests.cases import Case
 from llava_trt.vision.decode import decode_image
 from llava_trt.vision.pixels import ImageFile
 

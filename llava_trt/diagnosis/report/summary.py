@@ -8,8 +8,8 @@ from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, M
 from llava_trt.diagnosis.report import bugs
 from llava_trt.diagnosis.stages import TABLE
 from llava_trt.diagnosis.verdict import Cause, Judged
-from llava_trt.diagnosis.wording import count, listed, sentence
 from llava_trt.multiple_choice.comparison import SIGNIFICANCE
+from llava_trt.wording import count, listed, sentence
 
 # Fields are only ever added.
 FORMAT_VERSION = 1

@@ -6,16 +6,16 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from llava_trt.diagnosis.asking.cases import Case, images_in_place, prompt_case
 from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.subjects.dump_files import NAMES, Request, read_request, request_folders
 from llava_trt.diagnosis.subjects.dump_tensors import OF_IMAGES, Tensors, stored_dtype
 from llava_trt.diagnosis.subjects.protocol import Query, Subject
-from llava_trt.diagnosis.wording import count, encodable, listed
 from llava_trt.engine.manifest import is_engine
 from llava_trt.errors import UserError, validated
 from llava_trt.options import LoadOptions
+from llava_trt.requests.cases import Case, images_in_place, prompt_case
 from llava_trt.storage import expanded
+from llava_trt.wording import count, encodable, listed
 
 _FINEST_FIRST = ("float32", "float16", "bfloat16")
 

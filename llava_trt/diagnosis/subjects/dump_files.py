@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from llava_trt.diagnosis.wording import listed
 from llava_trt.dtypes import Array, numpy_dtype
 from llava_trt.errors import UserError, first_line
-from llava_trt.multiple_choice.encoding import detect_encoding
 from llava_trt.prompt.conversation import Conversation
 from llava_trt.prompt.messages import to_conversation
+from llava_trt.requests.files.encoding import detect_encoding
+from llava_trt.wording import listed
 
 FORMAT_VERSION = 1
 REQUEST_FILE = "request.json"

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.recording import input_steps
 from llava_trt.diagnosis.recording.input_steps import IMAGE
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.subjects.dump_files import Request, read_tensor
-from llava_trt.diagnosis.wording import count
 from llava_trt.dtypes import Array
 from llava_trt.errors import UserError
+from llava_trt.requests.cases import Case
+from llava_trt.wording import count
 
 OF_IMAGES = ("pixel_values", "image_embeds")
 _IDS = ("input_ids", "output_ids")

@@ -8,7 +8,6 @@ from itertools import groupby
 from typing import Any
 
 from llava_trt.checkpoint.source import locate
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.recording import input_steps, language_steps
 from llava_trt.diagnosis.recording.profile import Profile, profile
 from llava_trt.diagnosis.recording.routes import Flow
@@ -26,6 +25,7 @@ from llava_trt.engine.nvidia_example import as_nvidia_runs_it, nvidia_prompter, 
 from llava_trt.errors import UserError
 from llava_trt.language.request import Capability
 from llava_trt.options import LoadOptions
+from llava_trt.requests.cases import Case
 from llava_trt.storage import expanded
 
 _SHOWN_BY = {

@@ -10,11 +10,11 @@ from llava_trt.diagnosis.stages import INPUT_POINTS
 from llava_trt.errors import UserError
 
 if TYPE_CHECKING:
-    from llava_trt.diagnosis.asking.cases import Case
     from llava_trt.diagnosis.recording.traces import Record
     from llava_trt.diagnosis.reference.checkpoint import Reference
     from llava_trt.language.sampling import Sampling
     from llava_trt.prompt.conversation import Conversation
+    from llava_trt.requests.cases import Case
 
 REPLY_VALUES = ("text", "output_ids", "logits", "odds", "prompt_tokens")
 INNER_VALUES = ("tower_layers", "decoder_layers", "prompt_logits", "prompt_odds")

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.recording import input_steps
 from llava_trt.diagnosis.recording.failures import Failed, blame
 from llava_trt.diagnosis.recording.replay import ends_as_set
@@ -23,6 +22,7 @@ from llava_trt.language.request import LanguageLimits, LanguageRequest
 from llava_trt.language.sampling import Sampling
 from llava_trt.multiple_choice.letters import first_word, letter_logprobs
 from llava_trt.prompt.conversation import Prompt
+from llava_trt.requests.cases import Case
 
 # What lies just before each value that is not a point of the table.
 _MADE_LIKE = {"tower_layers": "tower_output"}

@@ -11,10 +11,10 @@ from llava_trt.client.server import Server
 from llava_trt.diagnosis.recording.failures import Failed
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.subjects.protocol import Query, Subject
-from llava_trt.diagnosis.wording import encodable
 from llava_trt.errors import validated
 from llava_trt.multiple_choice.remote import to_response
 from llava_trt.prompt.conversation import Conversation
+from llava_trt.wording import encodable
 
 _REJOINED = "The server gives a reply's reasoning apart from its content. The two were compared as one text."
 _NO_CONTENT = (

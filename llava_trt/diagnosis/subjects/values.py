@@ -10,7 +10,6 @@ import numpy as np
 
 from llava_trt.client.completion import PromptIds
 from llava_trt.client.reasoning import rejoined
-from llava_trt.diagnosis.asking.cases import Case
 from llava_trt.diagnosis.recording.failures import Slip
 from llava_trt.diagnosis.recording.input_steps import IMAGE, extras_of, some_patches
 from llava_trt.diagnosis.recording.routes import PER_IMAGE, Flow
@@ -19,9 +18,10 @@ from llava_trt.diagnosis.recording.survey import TOP, top_logprobs
 from llava_trt.diagnosis.reference.baseline import recorded_survey
 from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.subjects.protocol import REPLY_VALUES
-from llava_trt.diagnosis.wording import count, encodable, place
 from llava_trt.dtypes import Array
 from llava_trt.prompt.placeholders import image_spans
+from llava_trt.requests.cases import Case
+from llava_trt.wording import count, encodable, place
 
 AXES = {
     "rgb": ("height", "width", "3"),

@@ -9,7 +9,7 @@ from torch import Tensor
 from llava_trt.diagnosis.bugs.catalogue.language import SCALES
 from llava_trt.diagnosis.bugs.entries import Parameters, Scene, entry, grid
 from llava_trt.diagnosis.bugs.steps import Run
-from llava_trt.diagnosis.wording import quoted
+from llava_trt.wording import quoted
 
 _PENALTY_FIX = "Turn off the engine's default penalty, or take it from generation_config.json."
 _DECODE_FIX = "Decode the whole reply with the checkpoint's tokenizer, with skip_special_tokens=True."

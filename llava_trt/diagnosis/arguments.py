@@ -1,0 +1,111 @@
+"""Sorts the keywords of `diagnose` by whom they are for, and refuses those that cannot be honoured."""
+
+import os
+from typing import Any, NamedTuple
+
+from llava_trt.client.chat import NO_RAW_PROMPTS
+from llava_trt.client.options import ServerOptions, is_url
+from llava_trt.cluster.options import ClusterOptions
+from llava_trt.diagnosis.options import DiagnoseOptions
+from llava_trt.diagnosis.recording.profile import Precision
+from llava_trt.diagnosis.reference.checkpoint import SHARED_OPTIONS, take_reference_options
+from llava_trt.diagnosis.subjects.kinds import kind_of
+from llava_trt.diagnosis.subjects.protocol import Subject
+from llava_trt.engine.model import Model
+from llava_trt.engine.reference import wrap_transformers
+from llava_trt.errors import UserError, validated
+from llava_trt.multiple_choice.evaluate import split_cluster, split_options
+from llava_trt.options import CheckpointOptions, LoadOptions, flag_for
+from llava_trt.requests.benchmarks.prompts import get_style
+from llava_trt.storage import expanded
+
+# For an engine that we do not load, these say how it runs, and how the reference should.
+_ABOUT_ANOTHER_ENGINE = SHARED_OPTIONS | set(Precision.model_fields)
+_FOR_A_TRANSFORMERS_MODEL = SHARED_OPTIONS | {"embeds_dtype", "max_seq_len"}
+
+Location = str | os.PathLike[str]
+
+
+class Arguments(NamedTuple):
+    model: Any
+    """A name, a loaded model or a subject."""
+    kind: type[Subject] | None
+    """None for a model that we load, or have loaded."""
+    own_options: dict[str, Any]
+    """For the constructor of that kind."""
+    reference: Model | Location | None
+    settings: DiagnoseOptions
+    loading: LoadOptions
+    reading: CheckpointOptions
+    """For the reference."""
+    cluster: ClusterOptions
+
+
+def sort_arguments(
+    model: Any, processor: Any, reference: Model | Location | None, output: Location | None, options: dict[str, Any]
+) -> Arguments:
+    loaded_before = isinstance(model, Model)
+    model = _wrapped(model, processor, reference, options)
+    kind = (
+        type(model) if isinstance(model, Subject) else None if isinstance(model, Model) else kind_of(os.fspath(model))
+    )
+    reading = take_reference_options(model, kind is not None, reference, options)
+    cluster, options = split_cluster(model, options)
+    own = {}
+    if kind is None:
+        if "mmproj" in options:
+            raise UserError("--mmproj goes with a GGUF file. Leave it out.")
+        settings, rest = split_options(model, options, DiagnoseOptions)
+    else:
+        taken = frozenset() if isinstance(model, Subject) else kind.options
+        own, rest = ({name: options[name] for name in names & set(options)} for names in (taken, _ABOUT_ANOTHER_ENGINE))
+        left = {name: value for name, value in options.items() if name not in {**own, **rest}}
+        if foreign := sorted(set(left) & {*LoadOptions.model_fields, *ServerOptions.model_fields, "mmproj"}):
+            where = "a URL. Set it where the server is started" if is_url(model) else "this engine. Leave it out"
+            raise UserError(f"{flag_for(foreign[0])} cannot apply to {where}.")
+        settings = validated(DiagnoseOptions, left, "option")
+    loading = model.options if isinstance(model, Model) else validated(LoadOptions, rest, "option")
+    if loaded_before and isinstance(reference, str | os.PathLike) and os.fspath(reference) != model.name:
+        loading = loading.model_copy(update={"trust_remote_code": False})  # The trust was for another checkpoint.
+    arguments = Arguments(model, kind, own, reference, settings, loading, reading, cluster)
+    _refuse_conflicts(arguments, output)
+    return arguments
+
+
+def _wrapped(model: Any, processor: Any, reference: Model | Location | None, options: dict[str, Any]) -> Any:
+    """A transformers model becomes one of ours. The options that this takes are removed from `options`."""
+    if not (hasattr(model, "config") and hasattr(model, "get_input_embeddings")):
+        if processor is not None:
+            raise UserError("`processor` goes with a transformers model. Leave it out, or use Model.replace.")
+        if not isinstance(model, Model | Subject | str | os.PathLike):
+            raise UserError(f"Cannot diagnose a {type(model).__name__}. Give a name, a URL or a loaded model.")
+        return model
+    chosen = {name: options.pop(name) for name in _FOR_A_TRANSFORMERS_MODEL & set(options)}
+    name = reference.folder if isinstance(reference, Model) else reference
+    return wrap_transformers(
+        model, processor, os.fspath(name) if name else None, validated(LoadOptions, chosen, "option")
+    )
+
+
+def _refuse_conflicts(arguments: Arguments, output: Location | None) -> None:
+    reference, settings, options = arguments.reference, arguments.settings, arguments.loading
+    raw_prompts = settings.prompt_style is not None and get_style(settings.prompt_style).frame
+    if arguments.kind:
+        what = "A URL" if is_url(arguments.model) else "This engine"
+        if reference is None:
+            raise UserError(f"{what} does not say which checkpoint it runs. Name that with --reference.")
+        if raw_prompts and not arguments.kind.raw_prompts:
+            raise UserError(NO_RAW_PROMPTS)
+        if settings.record_only:
+            raise UserError("--record-only needs a checkpoint or an engine folder of ours. Leave it out.")
+    if is_url(reference):
+        raise UserError("The reference is run by transformers, so it cannot be a URL. Give a checkpoint.")
+    if isinstance(reference, Model) and reference.options.tiling != options.tiling:
+        raise UserError("The model and the reference differ in `tiling`. Load both the same way.")
+    if settings.record_only and (settings.traces is None or output is not None):
+        raise UserError("--record-only writes traces and no report. Give --traces DIR, and leave out -o.")
+    if settings.record_only and (settings.allow_flips is not None or settings.allow_kl is not None):
+        raise UserError("--record-only runs no engine, so a budget cannot apply. Leave it out.")
+    folders = [os.path.realpath(expanded(folder)) for folder in (settings.traces, output) if folder is not None]
+    if len(set(folders)) < len(folders):
+        raise UserError("--traces and -o name the same folder. Give the traces their own.")

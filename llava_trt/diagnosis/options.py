@@ -1,0 +1,33 @@
+"""What a user can choose for a diagnosis. The docstrings are the flags' help."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from llava_trt.requests.options import DataOptions
+
+REPORT_FILE, RESULT_FILE, MEASUREMENTS_FILE = "report.html", "diagnosis.json", "measurements.json"
+JUNIT_FILE, SUMMARY_FILE = "junit.xml", "summary.md"
+BUG_REPORT_FILE = "bug-report.md"
+SCRIPT_FILE, SCRIPT_STEPS_FILE, SCRIPT_DATA_FILE = "reproduce.py", "reproduce_steps.py", "reproduce.json"
+PRIVATE_DATA_FILE = "private-requests.json"
+
+
+class DiagnoseOptions(DataOptions):
+    sweep: bool = False
+    """Also try lengths up to the engine's limit, each batch size, and long cached prefixes."""
+    controls: PositiveInt | None = None
+    """How many rows to follow stage by stage whether or not they flip. Default: 2 to 8, by the data's size."""
+    max_flips: NonNegativeInt = 128
+    """The most flipped rows to follow stage by stage. Default: 128."""
+    search_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 300
+    """The time allowed for naming the bug, once a difference is found. 0 turns the search off. Default: 300."""
+    traces: Path | None = None
+    """The folder for the reference's traces. Default: one in the cache."""
+    record_only: bool = False
+    """Only record the reference's traces in --traces, for a diagnosis on another machine."""
+    allow_flips: Annotated[float, Field(ge=0, le=100)] | None = None
+    """A budget: exit with 0 if at most this percentage of answers differ, whatever the verdict."""
+    allow_kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    """A budget: exit with 0 if the mean KL from transformers' odds to the engine's is at most this."""

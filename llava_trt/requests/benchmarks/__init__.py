@@ -1,0 +1,1 @@
+"""Multiple-choice questions, and the prompts with which they are put."""

@@ -1,0 +1,1 @@
+"""Rows and images from files of any format."""

@@ -1,0 +1,1 @@
+"""Open prompts and logged chat requests."""
