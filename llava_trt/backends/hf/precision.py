@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import takewhile
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -128,6 +129,10 @@ def computing_in(model: Any, dtype: str, vision_dtype: str) -> Iterator[None]:
             now = [weight for weight in weights if id(weight) not in later]
             undo.enter_context(_cast(now, name, keep=not (short_of_memory and name == "float64")))
             undo.enter_context(casting_as_they_run(layers, getattr(torch, name)))
+        if dtype == "float64":  # The grouped product that mixtures of experts use has no such kernel.
+            undo.enter_context(
+                patch.object(model.config.get_text_config(), "_experts_implementation_internal", "eager", create=True)
+            )
         for module in torch.nn.ModuleList([*anatomy.tower_blocks, *anatomy.layers]).modules():
             if type(module) is torch.nn.Linear and "forward" not in vars(module):
                 module.forward = partial(_product, module)
