@@ -56,11 +56,10 @@ class BugBench:
         """`options` go to `diagnose`. The seconds include recording the reference, if no earlier case did."""
         checkpoint, data = self.checkpoint(case.model), self.questions(case.pictures)
         options = {"max_new_tokens": NEW_TOKENS, "traces": self.folder / "traces" / case.model, **options}
-        with serving(case.engine(checkpoint)) as url:
+        options = {"dtype": case.dtype if case.dtype_given else None, "tiling": case.tiling, **options}
+        with serving(case.engine(checkpoint), case.logprobs) as url:
             start = time.perf_counter()
-            result = llava_trt.diagnose(
-                url, data, output, reference=checkpoint, dtype=case.dtype, tiling=case.tiling, **options
-            )
+            result = llava_trt.diagnose(url, data, output, reference=checkpoint, **options)
             return Outcome(case, mark(case, result), time.perf_counter() - start, result)
 
     def run_all(self, chosen: list[Case], reports: Path | None = None, **options: Any) -> Iterator[Outcome]:
@@ -72,7 +71,11 @@ class BugBench:
             return SMOLVLM
         if model == "accented":
             return _accented(quiz.copy(Path(self.checkpoint("quiz")), self.folder / model))
-        return {**tiny.RECIPES, "quiz": quiz.llava}[model](self.folder / model)
+        return {**tiny.RECIPES, "quiz": quiz.llava, "experts": _experts}[model](self.folder / model)
+
+
+def _experts(folder: Path) -> Path:
+    return tiny.llava(folder, decoder={"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2})
 
 
 def _accented(folder: Path) -> Path:

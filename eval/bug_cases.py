@@ -39,6 +39,9 @@ class Case:
     parameters: tuple[dict[str, Any], ...] = ()
     """For each bug."""
     dtype: str = "float32"
+    attention: str = "sdpa"
+    logprobs: bool = True
+    dtype_given: bool = True
 
     @property
     def tiling(self) -> bool:
@@ -49,7 +52,7 @@ class Case:
         return next((bug.pictures for bug in self.bugs if bug.pictures != "plain"), "plain")
 
     def engine(self, checkpoint: Path | str) -> Engine:
-        engine = Engine(checkpoint, self.dtype, self.tiling)
+        engine = Engine(checkpoint, self.dtype, self.tiling, self.attention)
         for bug, parameters in zip(self.bugs, self.parameters, strict=True):
             bug.plant(engine, **parameters)
         return engine

@@ -34,15 +34,18 @@ class Step:
     logprobs: Tensor
 
 
-def load_model(checkpoint: Path | str, dtype: str) -> Any:
-    return transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, dtype=getattr(torch, dtype)).eval()
+def load_model(checkpoint: Path | str, dtype: str, attention: str = "sdpa") -> Any:
+    options = {"dtype": getattr(torch, dtype), "attn_implementation": attention}
+    return transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, **options).eval()
 
 
 class Engine:
     """Greedy, one request at a time. A bug is planted by replacing a method or by changing the model."""
 
-    def __init__(self, checkpoint: Path | str, dtype: str = "float32", tiling: bool = True) -> None:
-        self.checkpoint, self.model = checkpoint, load_model(checkpoint, dtype)
+    def __init__(
+        self, checkpoint: Path | str, dtype: str = "float32", tiling: bool = True, attention: str = "sdpa"
+    ) -> None:
+        self.checkpoint, self.model = checkpoint, load_model(checkpoint, dtype, attention)
         self.processor = transformers.AutoProcessor.from_pretrained(checkpoint)
         self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(checkpoint, backend="pil")
         self.tokenizer, self.image_processor = self.processor.tokenizer, self.processor.image_processor

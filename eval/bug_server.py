@@ -77,8 +77,8 @@ def _events(completion: dict[str, Any], with_usage: bool) -> str:
 
 
 @contextmanager
-def serving(engine: Engine) -> Iterator[str]:
-    """Yield the URL of a server that runs in a thread."""
+def serving(engine: Engine, logprobs: bool = True) -> Iterator[str]:
+    """Yield the URL of a server that runs in a thread. Without `logprobs`, it ignores requests for them."""
     one_at_a_time = threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
@@ -94,7 +94,7 @@ def serving(engine: Engine) -> Iterator[str]:
                 return self._refuse(404, "Not found")
             try:
                 with one_at_a_time:
-                    completion = complete(engine, request)
+                    completion = complete(engine, request if logprobs else request | {"logprobs": False})
             except BadRequest as error:
                 return self._refuse(400, str(error))
             if request.get("stream"):

@@ -102,7 +102,7 @@ def main() -> int:
     logging.disable()
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
-    for name in ("llava_trt.backends.hf.generic.load", "llava_trt.diagnosis.run", "transformers.modeling_utils"):
+    for name in ("llava_trt.backends.hf.generic.load", "llava_trt.diagnosis.command", "transformers.modeling_utils"):
         __import__(name)  # Once, and not in each process.
     counts: Counter[str] = Counter()
     for model_type in options.types or TYPES:

@@ -93,11 +93,6 @@ def _exif(engine: Engine) -> None:
     engine.upright = lambda image: image
 
 
-@bug("alpha dropped", "image", "alpha-background", pictures="transparent")
-def _alpha_dropped(engine: Engine) -> None:
-    engine.to_rgb = lambda image: image.convert("RGB")
-
-
 @bug("a dark ground under alpha", "image", "alpha-background", "llava", "transparent", colour=["black", "gray"])
 def _alpha_ground(engine: Engine, colour: str) -> None:
     engine.to_rgb = partial(engine.to_rgb, background=colour)
@@ -387,6 +382,12 @@ def _epsilon(engine: Engine, epsilon: float) -> None:
 @bug("logits scaled", "language sampling", "logit-scale logprob-temperature", scale=[0.25, 0.5, 2])
 def _logit_scale(engine: Engine, scale: float) -> None:
     after(engine, "logits", lambda logits: logits * scale)
+
+
+@bug("attention scaled by the wrong size", "language", "attention-scale", "llava", by=[0.5, 0.7071, 1.4142])
+def _attention_scale(engine: Engine, by: float) -> None:
+    for layer in engine.decoder.layers:
+        layer.self_attn.q_proj.weight.data *= by
 
 
 @bug("a narrow KV cache", "language", "kv-cache-dtype", dtype=["float8_e4m3fn", "float8_e5m2"])

@@ -20,7 +20,7 @@ _PUBLIC = {
     "build": "calibration.build",
     "check_subject": "diagnosis.contract",
     "convert": "checkpoint.convert",
-    "diagnose": "diagnosis.run",
+    "diagnose": "diagnosis.command",
     "evaluate": "multiple_choice.evaluate",
     "load": "engine.load",
 }

@@ -1,8 +1,8 @@
 # What `__getattr__` gives, for editors and type checkers.
 from llava_trt.calibration.build import build
 from llava_trt.checkpoint.convert import convert
+from llava_trt.diagnosis.command import diagnose
 from llava_trt.diagnosis.contract import check_subject
-from llava_trt.diagnosis.run import diagnose
 from llava_trt.diagnosis.subjects.protocol import Subject
 from llava_trt.engine.load import load
 from llava_trt.engine.model import Model

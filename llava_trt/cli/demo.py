@@ -38,7 +38,7 @@ def run(
     from llava_trt.cli.demo_injection import HEADER, injection_table
     from llava_trt.cli.demo_pictures import PICTURES, QUESTIONS_FILE, write_pictures
     from llava_trt.cli.diagnose import show_diagnosis
-    from llava_trt.diagnosis.run import diagnose
+    from llava_trt.diagnosis.command import diagnose
     from llava_trt.engine.load import load
     from llava_trt.multiple_choice.evaluate import evaluate
 

@@ -31,6 +31,7 @@ def run(
     image: Annotated[list[str] | None, Parameter(json_list=False)] = None,
     reference: str | None = None,
     mmproj: str | None = None,
+    recheck: Path | None = None,
     output: Annotated[Path | None, Parameter(name=("--output", "-o"))] = None,
     settings: Annotated[DiagnoseOptions, Parameter(name="*", show_default=False)] = DiagnoseOptions(),  # noqa: B008
     json: JsonFlag = False,
@@ -54,12 +55,14 @@ def run(
         The checkpoint that transformers runs. Default: the one that the engine was built from.
     mmproj
         For a GGUF file, the file that holds its tower and projector.
+    recheck
+        The folder of an earlier report. Only what failed there is asked, to see whether it is mended.
     output
         The folder for the report.
     """
-    if output is None and not settings.record_only:
+    if output is None and recheck is None and not settings.record_only:
         raise UserError("The report needs a folder. Give one with -o.")
-    from llava_trt.diagnosis.run import diagnose
+    from llava_trt.diagnosis.command import diagnose
     from llava_trt.wording import count
 
     given = {
@@ -68,10 +71,12 @@ def run(
         for name, value in flags.model_dump(exclude_unset=True).items()
     }
     given |= {} if mmproj is None else {"mmproj": mmproj}
-    result = diagnose(model, data, output, prompt=prompt, images=image or (), reference=reference, **given)
+    result = diagnose(
+        model, data, output, prompt=prompt, images=image or (), reference=reference, recheck=recheck, **given
+    )
     if json:
         say_json(result)
-    elif output is None:
+    elif settings.record_only:
         rows = count(result["rows"], "row")
         say(f"Recorded {result['reference']} on {rows}. Use the traces with --traces {result['traces']}.")
     else:
@@ -81,7 +86,7 @@ def run(
     return GATE_STATUSES[result["gate"]["passed"]] if result["gate"] else STATUSES[result["verdict"]]
 
 
-def show_diagnosis(result: dict[str, Any], output: Path) -> None:
+def show_diagnosis(result: dict[str, Any], output: Path | None) -> None:
     headline, *rest = result["summary"]
     lines = [f"{result['verdict'].upper()}: {headline}", *rest]
     if result["not_checked"]:
@@ -91,4 +96,5 @@ def show_diagnosis(result: dict[str, Any], output: Path) -> None:
         wrapper = textwrap.TextWrapper(width, subsequent_indent="  ", break_on_hyphens=False)
         lines = [part for line in lines for part in wrapper.wrap(line)]
     say(*lines)
-    say(f"Report: {output / REPORT_FILE}")
+    if output:
+        say(f"Report: {output / REPORT_FILE}")

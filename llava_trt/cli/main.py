@@ -1,6 +1,7 @@
 """The entry point: finds the command, and turns errors into exit statuses."""
 
 import logging
+import os
 import re
 import signal
 import sys
@@ -9,6 +10,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
+from pathlib import Path
 
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
@@ -77,9 +79,13 @@ def _withdraw_earlier_report(app: App, words: Sequence[str]) -> None:
         return
     from llava_trt.diagnosis.report.folder import withdraw_report
 
-    for word, following in pairwise([*words, ""]):
-        if (flag := re.fullmatch(r"(?:--output(?:=|$)|-o=?)(.*)", word)) and (folder := flag[1] or following):
-            withdraw_report(expanded(folder))
+    def folders(flag: str) -> set[Path]:
+        given = ((re.fullmatch(f"(?:{flag})(.*)", word), following) for word, following in pairwise([*words, ""]))
+        names = (found[1] or following for found, following in given if found)
+        return {Path(os.path.realpath(expanded(name))) for name in names if name}
+
+    for folder in folders("--output(?:=|$)|-o=?") - folders("--recheck(?:=|$)"):
+        withdraw_report(folder)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

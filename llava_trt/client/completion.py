@@ -45,3 +45,4 @@ class Completion:
     """If asked for: at each prompt position, the likeliest tokens to come after it."""
     reasoning: str | None = None
     """What the server's parser took out of `text`, if it took anything. Empty if that was only its marks."""
+    reply_tokens: int | None = None

@@ -59,8 +59,9 @@ def read_text_completion(reply: Any) -> Completion:
 
 def read_choice(reply: Any, text: Any, positions: tuple[Position, ...]) -> Completion:
     choice = reply["choices"][0]
-    prompt_tokens = (reply.get("usage") or {}).get("prompt_tokens")
-    return Completion(text_of(text), finish_reason(choice.get("finish_reason")), whole_number(prompt_tokens), positions)
+    usage, reason = reply.get("usage") or {}, finish_reason(choice.get("finish_reason"))
+    asked, written = (whole_number(usage.get(name)) for name in ("prompt_tokens", "completion_tokens"))
+    return Completion(text_of(text), reason, asked, positions, reply_tokens=written)
 
 
 def finish_reason(reason: Any) -> str:

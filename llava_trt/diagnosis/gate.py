@@ -46,6 +46,13 @@ class Gate:
 
 def gate(found: Measurements) -> Gate | None:
     """None if no budget was given."""
+    if found.interrupted:
+        budget: dict[Literal["flips", "kl"], float | None] = {"flips": found.allow_flips, "kl": found.allow_kl}
+        doubt = "--allow-{} needs the whole diagnosis"
+        limits = [
+            Limit(name, most, None, None, doubt.format(name)) for name, most in budget.items() if most is not None
+        ]
+        return Gate(limits) if limits else None
     limits = [] if found.allow_flips is None else [_flips(found, found.allow_flips)]
     limits += [] if found.allow_kl is None else [_kl(found, found.allow_kl)]
     if any(check.unsettled and check.name in (REFERENCE_CONTROL, PLAIN_CONTROL) for check in found.checks):

@@ -17,6 +17,7 @@ REFERENCE_CONTROL = "reference against itself"
 PLAIN_CONTROL = "reference against plain generate"
 SUBJECT_CONTROL = "engine against itself"
 GENERATION_SETTINGS = "generation settings"
+CHOSEN_TOKENS = "chosen tokens"
 
 
 class Saved(BaseModel):
@@ -35,7 +36,8 @@ class Check(Saved):
     """None for an exact comparison."""
     evidence: str
     worst_row: tuple[float, NoiseFloor] | None = None
-    """One row's error has a long tail, so it counts only when it is clearly a fault."""
+    multiples: list[float] = Field(default_factory=list)
+    """If several requests are weighed together, each one's error as a multiple of its rounding."""
     decisive: bool = True
     """False for what explains a fault that other checks have found, and is no fault by itself."""
     fix: str | None = None
@@ -53,9 +55,7 @@ class Check(Saved):
     def judgement(self) -> Judgement:
         if self.floor is None:
             return "fault" if self.error else "noise"
-        if self.worst_row and self.worst_row[1].judge(self.worst_row[0]) == "fault":
-            return "fault"
-        return self.floor.judge(self.error)
+        return self.floor.judge_multiples(self.multiples or [self.floor.multiple(self.error)], self.worst_row)
 
 
 class Curve(Saved):
@@ -114,6 +114,18 @@ class Divergence(Saved):
     """Rows that were chosen, and for which a side gave no logits."""
 
 
+class Evidence(Saved):
+    """What the comparison of the replies rests on."""
+
+    requests: int
+    tokens: int
+    false_alarm_rate: float = 0.01
+    """The aim for a whole run. One test's is 1 in 625, and a run makes about six."""
+    sensitivity: float | None
+    """The least mean KL beyond rounding that would have been seen."""
+    has_odds: bool
+
+
 class Flip(Saved):
     index: Index
     question: str
@@ -169,6 +181,8 @@ class Bug(Saved):
     """For each place, runs of transformers' tokens and the engine's, and whether they differ."""
     crops: list[str]
     """Transformers' pixels and the engine's, as base64 PNG."""
+    faint: bool = False
+    """It is smaller than rounding. `reproduces.rows` then counts the prompts whose odds it brings closer."""
 
 
 class SearchResult(Saved):
@@ -181,13 +195,36 @@ class SearchResult(Saved):
     seconds: float
 
 
+class Repeat(Saved):
+    """What --recheck needs."""
+
+    keywords: dict[str, Any]
+    rows: list[tuple[Index, str]]
+    """Those to ask again, each with its digest."""
+    engine: str | None
+    flags: list[str]
+    """The names of those that made that checkpoint into an engine, and of a scorer. They must be given again."""
+
+
+class Earlier(Saved):
+    """A cause in the report that is being rechecked."""
+
+    stage: Stage
+    stages: Span
+    bug: str | None
+
+
 class Measurements(Saved):
     format_version: int = FORMAT_VERSION
     model: str
     engine: str
     reference: str
     environment: dict[str, dict[str, str]] = Field(default_factory=dict)
+    reference_settings: str = ""
+    """In sentences."""
     floor: str = ""
+    shown: list[str] = Field(default_factory=list)
+    """The values that the subject showed."""
     rows: int = 0
     questions: int = 0
     """In a benchmark. Each has a row for each order of its options."""
@@ -201,6 +238,10 @@ class Measurements(Saved):
     """The data had pictures, or a vision engine is under test, and yet no row with a picture was compared."""
     lapsed: bool = False
     """Some requests failed that the engine did not refuse, as when it was down."""
+    interrupted: bool = False
+    repeat: Repeat | None = None
+    earlier: list[Earlier] | None = None
+    """None unless this is a recheck."""
     allow_flips: float | None = None
     allow_kl: float | None = None
     divergence: Divergence | None = None
@@ -208,7 +249,8 @@ class Measurements(Saved):
     logit_noise: float = 0.0
     flips: list[Flip] = Field(default_factory=list)
     floor_flips: tuple[int, int] | None = None
-    """How many of the closest calls the floor's precision changes in transformers itself, and of how many."""
+    """Only in files of versions 1 and 2: the closest calls that rounding changed in transformers, and of how many."""
+    evidence: Evidence | None = None
     accuracy: dict[str, Any] | None = None
     degenerate: list[Index] = Field(default_factory=list)
     followed: list[Index] = Field(default_factory=list)
@@ -240,6 +282,10 @@ class Measurements(Saved):
     def add(self, stage: Stage | None, name: str, evidence: str, **fields: Any) -> Check:
         self.checks.append(check := Check(stage=stage, name=name, evidence=evidence, **fields))
         return check
+
+    @property
+    def faults(self) -> list[Check]:
+        return [check for check in self.checks if check.stage and check.unsettled and check.judgement == "fault"]
 
     def skip(self, what: str, essential: bool = False) -> None:
         if what not in self.not_checked:

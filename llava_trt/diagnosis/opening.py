@@ -1,25 +1,31 @@
 """Opens the two sides of a diagnosis, and makes the requests that both will get."""
 
+import logging
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from llava_trt.diagnosis.arguments import Arguments
 from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.recheck import Recheck
 from llava_trt.diagnosis.recording.sides import Holder
 from llava_trt.diagnosis.recording.traces import Store
+from llava_trt.diagnosis.reference import pictures
 from llava_trt.diagnosis.reference.checkpoint import Reference, find_source, open_reference
 from llava_trt.diagnosis.subjects.overlap import overlap
 from llava_trt.diagnosis.subjects.pipeline import PipelineSubject
 from llava_trt.diagnosis.subjects.protocol import Subject, check_abilities
 from llava_trt.diagnosis.subjects.runner import Runner
+from llava_trt.diagnosis.subjects.server import ServerSubject
 from llava_trt.diagnosis.task import cases_of
 from llava_trt.engine.cache import scratch_folder
 from llava_trt.engine.manifest import Source
 from llava_trt.engine.model import Model
 from llava_trt.errors import UserError
-from llava_trt.requests.cases import Case
+from llava_trt.requests.cases import Case, benchmark_cases, spread
 from llava_trt.requests.reading import Data
 from llava_trt.storage import expanded
+
+logger = logging.getLogger(__name__)
 
 
 class Opened(NamedTuple):
@@ -43,8 +49,10 @@ class Opener:
             survey = open_cluster_survey(arguments.cluster, task.questions, arguments.settings.max_new_tokens)
             self._cluster = stack.enter_context(survey)
 
-    def open(self) -> Opened:
+    def open(self, earlier: Recheck | None = None) -> Opened:
         subject = self._subject()
+        if isinstance(subject, ServerSubject):
+            self._try_pictures(subject)
         if isinstance(subject, PipelineSubject):
             reference = self.reference(subject.source, subject.side.holder)
             if reference.profile.reads_images != subject.profile.reads_images:
@@ -58,7 +66,7 @@ class Opener:
         else:
             reference = self.reference(None)
             shared = overlap(reference.profile, foreign=True)
-        cases = self.cases(reference, subject)
+        cases = self.cases(reference, subject, earlier)
         if self._cluster and isinstance(subject, PipelineSubject):
             subject.known_answers = self._cluster.survey(subject, cases)
         found = Measurements(
@@ -73,6 +81,10 @@ class Opener:
             allow_flips=self._arguments.settings.allow_flips,
             allow_kl=self._arguments.settings.allow_kl,
         )
+        if earlier:
+            found.earlier, found.questions = earlier.causes, 0
+        if earlier and earlier.causes:  # With none, a gap in the data may be all that failed.
+            found.left_out, found.needs_pictures = 0, any(case.has_images for case in cases)
         if shared.note and (reference.profile.in_one_piece or not shared.unshown.isdisjoint(subject.shows)):
             found.note(shared.note)
         return Opened(Runner(subject, reference, self._scratch, shared), cases, found)
@@ -85,11 +97,23 @@ class Opener:
         opened = open_reference(source, loaded, arguments.loading, self._traces, self._scratch, rival)
         return self._stack.enter_context(opened)
 
-    def cases(self, reference: Reference, subject: Subject | None = None) -> list[Case]:
+    def cases(self, reference: Reference, subject: Subject | None = None, earlier: Recheck | None = None) -> list[Case]:
         cases = cases_of(self._task, self._arguments.settings.prompt_style, reference, subject)
+        cases = earlier.chosen(cases) if earlier else cases
         if self._cluster:
             self._cluster.record(reference, cases)
         return cases
+
+    def _try_pictures(self, server: ServerSubject) -> None:
+        """Before the reference loads, which can take minutes."""
+        cases = self._task.requests.cases or benchmark_cases(self._task.questions, "llava-chat")
+        pictured = [case for case in cases if case.has_images]
+        files = [case.conversation().images[0] for case in spread(pictured, 2)]
+        if files and (error := server.refuses_pictures([*dict.fromkeys(files), pictures.plain()])):
+            finding = f"{server.name} answers text, but fails on every picture that it was sent ({error})."
+            if len(pictured) == len(cases):
+                raise UserError(f"{finding} See its log.")
+            logger.warning("%s", finding)
 
     def _subject(self) -> Subject:
         model, kind = self._arguments.model, self._arguments.kind

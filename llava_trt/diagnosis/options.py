@@ -1,7 +1,7 @@
 """What a user can choose for a diagnosis. The docstrings are the flags' help."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -13,16 +13,20 @@ BUG_REPORT_FILE = "bug-report.md"
 SCRIPT_FILE, SCRIPT_STEPS_FILE, SCRIPT_DATA_FILE = "reproduce.py", "reproduce_steps.py", "reproduce.json"
 PRIVATE_DATA_FILE = "private-requests.json"
 
+Resizer = Literal["pillow", "torchvision"]
+
 
 class DiagnoseOptions(DataOptions):
     sweep: bool = False
-    """Also try lengths up to the engine's limit, each batch size, and long cached prefixes."""
+    """Also try lengths up to the engine's limit, each batch size, long cached prefixes, and bugs beneath rounding."""
     controls: PositiveInt | None = None
     """How many rows to follow stage by stage whether or not they flip. Default: 2 to 8, by the data's size."""
     max_flips: NonNegativeInt = 128
     """The most flipped rows to follow stage by stage. Default: 128."""
     search_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 300
     """The time allowed for naming the bug, once a difference is found. 0 turns the search off. Default: 300."""
+    resizer: Resizer | None = None
+    """Which of its two resizers transformers uses. Default: the engine's if that shows, and else pillow."""
     traces: Path | None = None
     """The folder for the reference's traces. Default: one in the cache."""
     record_only: bool = False

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from llava_trt.diagnosis.arguments import Arguments
 from llava_trt.diagnosis.checks.examine import record_reference
+from llava_trt.diagnosis.checks.picture_settings import with_resizer
 from llava_trt.diagnosis.checks.weights import reference_fingerprints
 from llava_trt.diagnosis.opening import Opener
 from llava_trt.diagnosis.recording.profile import Precision
@@ -53,7 +54,7 @@ def _plan(model: Model | str | os.PathLike[str], options: LoadOptions) -> Plan:
 
 def record_only(opener: Opener, arguments: Arguments) -> dict[str, Any]:
     plan, options = _plan(arguments.model, arguments.loading), arguments.settings
-    reference = opener.reference(plan.source)
+    reference = with_resizer(opener.reference(plan.source), options.resizer)
     limit = plan.max_seq_len or reference.profile.facts.default_max_seq_len
     baseline = Baseline(reference, opener.cases(reference), options, limit)
     visible = SHOWABLE - overlap(reference.profile).unshown

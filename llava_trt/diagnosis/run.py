@@ -1,85 +1,96 @@
-"""A diagnosis from start to finish: open the subject and the reference, examine, judge, report."""
+"""The order of a diagnosis, which is that of the cost."""
 
-import json
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any
+import logging
+from contextlib import suppress
 
-from llava_trt.diagnosis.arguments import Location, sort_arguments
+from llava_trt.diagnosis.arguments import Arguments
 from llava_trt.diagnosis.checks.dtype import doubt_assumed_rounding, find_precision
-from llava_trt.diagnosis.checks.examine import examine
-from llava_trt.diagnosis.checks.quantised import explain_quantising
-from llava_trt.diagnosis.checks.resizer import with_same_resizer
-from llava_trt.diagnosis.gate import gate
-from llava_trt.diagnosis.opening import Opener
-from llava_trt.diagnosis.options import JUNIT_FILE, MEASUREMENTS_FILE, REPORT_FILE, RESULT_FILE, SUMMARY_FILE
-from llava_trt.diagnosis.record_only import record_only
-from llava_trt.diagnosis.recording.failures import guarded
-from llava_trt.diagnosis.report.folder import claim_folder, withdraw_report, write_report
-from llava_trt.diagnosis.report.junit import junit
-from llava_trt.diagnosis.report.markdown import markdown
-from llava_trt.diagnosis.report.page import render
-from llava_trt.diagnosis.report.summary import result
-from llava_trt.diagnosis.task import read_task
+from llava_trt.diagnosis.checks.examine import close_study, examine
+from llava_trt.diagnosis.checks.first_look import first_look
+from llava_trt.diagnosis.checks.picture_settings import with_same_settings
+from llava_trt.diagnosis.explain.quantised import explain_quantising
+from llava_trt.diagnosis.explain.swaps import count_costs
+from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.opening import Opened
+from llava_trt.diagnosis.stages import TABLE, Stage
 from llava_trt.diagnosis.verdict import judge
-from llava_trt.engine.model import Model, PromptInput
-from llava_trt.prompt.messages import ImageSource
-from llava_trt.requests.cases import Scorer
-from llava_trt.storage import expanded
+from llava_trt.errors import UserError
+from llava_trt.requests.cases import Scorer, spread
+from llava_trt.requests.reading import Data
+from llava_trt.wording import listed
+
+logger = logging.getLogger(__name__)
+
+SAMPLE, MANY = 2, 24
+"""Of more than MANY prompts, SAMPLE are examined first."""
 
 
-def diagnose(
-    model: Any,
-    data: Location | None = None,
-    output: Location | None = None,
-    *,
-    prompt: PromptInput | None = None,
-    images: Sequence[ImageSource] = (),
-    reference: Model | Location | None = None,
-    processor: Any = None,
-    scorer: Scorer | None = None,
-    **options: Any,
-) -> dict[str, Any]:
-    """Find the stages at which `model` parts from transformers, and return the fields of `llava-trt diagnose --json`.
+class Rounds:
+    """Each round measures afresh, on more prompts than the last. What both ask of a model is computed once."""
 
-    `model` is anything that `load` takes, a loaded model, a transformers model (with its `processor`, if that is
-    patched too), a server's URL, a dump or a `Subject`. Give a benchmark as `data`, or one `prompt` with its
-    `images`. `scorer` is your own way from a reply and the options to a letter. The report goes in the folder `output`.
-    Other keywords are flags.
-    """
-    if output is not None:
-        withdraw_report(expanded(output))
-    arguments = sort_arguments(model, processor, reference, output, options)
-    task = read_task(data, prompt, images, scorer, arguments)
-    scorer = scorer and guarded(scorer)
-    with ExitStack() as stack:
-        if output is not None:
-            stack.enter_context(claim_folder(expanded(output)))
-        opener = Opener(arguments, task, stack)
-        if arguments.settings.record_only:
-            return record_only(opener, arguments)
-        subject, cases, found = opener.open()
-        precision, assumed = find_precision(subject, cases, arguments.loading, found)
-        subject = with_same_resizer(subject, cases, found)
-        study = examine(subject, cases, task.questions, precision, arguments.settings, scorer, found)
-        if assumed:
-            doubt_assumed_rounding(found, assumed)
-        known = {"language"} if explain_quantising(study, task.name, arguments.settings) else set()
-        judged, for_outsiders = judge(found), {}
-        unknown = judged.unexplained or any(cause.stage not in known for cause in judged.causes)
-        if unknown and arguments.settings.search_seconds:
-            from llava_trt.diagnosis.bugs.naming import name_bugs  # It imports torch, which traces can do without.
+    def __init__(self, start: Measurements) -> None:
+        self._start, self._rounds, self._told = start, list[Measurements](), set[Stage | None]()
 
-            for_outsiders = name_bugs(study, arguments.settings.search_seconds)
-            judged = judge(found)
-        fields = result(found, judged)
-        if output is not None:
-            report = {
-                MEASUREMENTS_FILE: found.model_dump_json(indent=1) + "\n",
-                RESULT_FILE: json.dumps(fields, indent=1) + "\n",
-                REPORT_FILE: render(found, judged, cases, arguments.loading),
-                JUNIT_FILE: junit(fields, gate(found)),
-                SUMMARY_FILE: markdown(fields),
-            }
-            write_report(expanded(output), report | for_outsiders)
-    return fields
+    def next(self) -> Measurements:
+        self._rounds.append(self._start.model_copy(deep=True))
+        return self._rounds[-1]
+
+    def announce(self) -> None:
+        for check in self._rounds[-1].faults:
+            if check.stage not in self._told:
+                self._told.add(check.stage)
+                where = listed((TABLE[stage].name for stage in check.stages), len(TABLE), "or")
+                logger.info("Found so far, in %s: %s", where, check.evidence)
+
+    def doubt_what_vanished(self) -> None:
+        """A fault that comes and goes is no pass."""
+        *earlier, last = self._rounds
+        if not last.faults and (faults := [check for found in earlier for check in found.faults]):
+            last.skip(f"a fault that showed at first and not later ({faults[0].evidence.rstrip('.')})", essential=True)
+
+    def so_far(self) -> Measurements:
+        """The last round that compared answers, with the faults that only the others have met."""
+        found = next((found for found in reversed(self._rounds) if found.rows), None) or self.next()
+        for other in reversed(self._rounds):
+            known = {stage for check in found.faults for stage in check.stages}
+            found.checks += [check for check in other.faults if known.isdisjoint(check.stages)]
+        found.interrupted = True
+        found.skip("the rest of the diagnosis, which was interrupted", essential=True)
+        return found
+
+
+def run(
+    opened: Opened, data: Data, arguments: Arguments, scorer: Scorer | None, rounds: Rounds
+) -> tuple[Measurements, dict[str, str]]:
+    """Gives the measurements, and the files that reproduce a bug."""
+    (subject, cases, start), settings = opened, arguments.settings
+
+    first_look(subject, cases[0], settings.max_new_tokens, rounds.next())
+    rounds.announce()
+
+    precision, assumed = find_precision(subject, cases, arguments.loading, start)
+    subject = with_same_settings(subject, cases, settings.resizer, start)
+    if len(cases) > MANY and "requests" in subject.takes:
+        briefly = settings.model_copy(update={"sweep": False, "allow_kl": None})
+        with suppress(UserError):  # It may be the sample's alone. If it is not, the whole data raises it again.
+            examine(subject, spread(cases, SAMPLE), [], precision, briefly, scorer, rounds.next(), rounds.announce)
+
+    found = rounds.next()
+    study = examine(subject, cases, data.questions, precision, settings, scorer, found, rounds.announce)
+    rounds.doubt_what_vanished()
+    if assumed:
+        doubt_assumed_rounding(found, assumed)
+
+    count_costs(study, judge(found))
+    close_study(study)
+    known = {"language"} if explain_quantising(study, data.name, settings) else set()
+    judged = judge(found)
+    if settings.search_seconds and (judged.unexplained or any(cause.stage not in known for cause in judged.causes)):
+        from llava_trt.diagnosis.bugs.naming import name_bugs  # It imports torch, which traces can do without.
+
+        return found, name_bugs(study, settings.search_seconds)
+    if settings.sweep and precision.dtype != "float32" and not judged.causes:
+        from llava_trt.diagnosis.bugs.naming import name_faint_bugs
+
+        name_faint_bugs(study)
+    return found, {}

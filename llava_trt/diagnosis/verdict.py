@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Bug, Check, Flip, Measurements
+from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Bug, Check, Earlier, Flip, Measurements
 from llava_trt.diagnosis.stages import LANGUAGE_STAGES, STAGES, TABLE, Span, Stage, in_order
 from llava_trt.numerics.floor import NOISE_MULTIPLE, is_near_tie
 from llava_trt.requests.questions import Index
@@ -55,6 +55,12 @@ class Judged:
     unexplained: list[Flip]
     doubts: list[str]
     """Why it is inconclusive or, beside the causes, what else is unsettled."""
+
+    def fate_of(self, earlier: Earlier) -> Literal["gone", "still there", "unclear"]:
+        if any(cause.stage == earlier.stage or set(cause.stages) <= set(earlier.stages) for cause in self.causes):
+            return "still there"
+        agrees = self.causes and all(self.stages[stage] in ("agrees", "absent") for stage in earlier.stages)
+        return "gone" if agrees or self.verdict in ("match", "noise") else "unclear"
 
 
 def judge(found: Measurements) -> Judged:

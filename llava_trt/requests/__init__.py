@@ -1,1 +1,1 @@
-"""Reading what a model is asked: benchmarks, logs and single prompts. Evaluation, calibration and diagnosis share it."""
+"""Reading what a model is asked: benchmarks, logs and single prompts."""

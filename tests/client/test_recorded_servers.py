@@ -88,7 +88,7 @@ def test_transformers_serve_gets_the_nearest_request():
     ("name", "flags"), [("vllm-embeddings", {"images_with_ids": False}), ("vllm-penalty", {"embeds": False})]
 )
 def test_the_stand_in_refuses_what_the_real_vllm_refused(models, name, flags):
-    model = models("idefics3")  # Its tokenizer adds no BOS either.
+    model = models("idefics3")
     rows = encoded_rows(np.zeros((3, model.pipeline.language.limits.hidden_size), np.float32))
     refusals = [one for one in recorded(name)["exchanges"] if one["status"] != 200 and "BROKEN" not in one["request"]]
     assert refusals

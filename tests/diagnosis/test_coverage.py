@@ -17,7 +17,7 @@ from llava_trt.vision.pixels import TileLayout
 def test_a_prompt_with_no_image_says_that_the_tower_was_not_checked(bench):
     found = llava_trt.diagnose(bench.engine(), prompt="the cat", max_new_tokens=1)
     assert found["stages"]["vision"] == "not checked"
-    assert "the image stages, as no prompt has an image" in found["not_checked"]
+    assert "the image stages, as no prompt that was compared has a picture" in found["not_checked"]
 
 
 def test_a_row_on_which_the_reference_crashes_rules_out_a_pass(bench, questions, tmp_path):

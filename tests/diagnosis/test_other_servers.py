@@ -69,8 +69,11 @@ def test_a_healthy_server_matches(diagnose, bench, kind):
     assert (found["verdict"], found["stages"]["sampling"]) == ("match", "agrees")
 
 
-def test_lmdeploy_without_log_probabilities_does_not_pass(diagnose, bench):
-    assert diagnose("lmdeploy", bench.engine(), logprobs_mode=False)["verdict"] == "inconclusive"
+def test_lmdeploy_without_log_probabilities_is_judged_by_its_text(diagnose, bench):
+    found = diagnose(
+        "lmdeploy", bench.engine(bench.checkpoint("llava")), bench.checkpoint("llava"), logprobs_mode=False
+    )
+    assert (found["verdict"], "on their text alone" in " ".join(found["summary"])) == ("match", True)
 
 
 @pytest.mark.parametrize("rank", [1, 30])

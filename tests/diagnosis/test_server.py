@@ -132,17 +132,6 @@ def test_a_server_that_ignores_the_image(bench):
     assert "ignores them" in found["causes"][0]["evidence"]
 
 
-def test_answers_alone_do_not_pass(bench, monkeypatch):
-    request = Server._request
-
-    def without_logprobs(server, route, body):
-        return request(server, route, body and {key: value for key, value in body.items() if "logprobs" not in key})
-
-    monkeypatch.setattr(Server, "_request", without_logprobs)
-    found = diagnose_served(bench.engine(), bench)
-    assert (found["verdict"], found["flips"]) == ("inconclusive", 0)
-
-
 def test_a_probe_that_the_server_fails_on_does_not_pass(bench):
     def opaque_only(right):
         def decode(file):

@@ -49,7 +49,8 @@ def diagnose(cli, traces, tmp_path, capfd):
 
 class TestHealthy:
     @pytest.fixture(scope="class")
-    def server(self, checkpoint):
+    @classmethod
+    def server(cls, checkpoint):
         with real_servers.vllm(checkpoint, "--dtype", "float32", "--enable-prompt-embeds") as address:
             yield address
 
@@ -68,15 +69,26 @@ class TestHealthy:
         assert (injected["rows"], injected["flips"]) == (len(BODIES), 0)
 
 
+def test_in_bfloat16_it_passes_with_no_dtype_given(checkpoint, diagnose):
+    with real_servers.vllm(checkpoint, "--dtype", "bfloat16") as address:
+        result = diagnose(address, "--search-seconds", 0)
+    assert result["verdict"] in ("match", "noise")
+    assert "it computes in bfloat16" in " ".join(result["summary"])
+
+
 class TestWrongTemplateAndPenalty:
+    """Each fault changes some answers that the other leaves alone."""
+
     @pytest.fixture(scope="class")
-    def template(self, checkpoint):
+    @classmethod
+    def template(cls, checkpoint):
         return json.loads((checkpoint / "chat_template.json").read_bytes())["chat_template"]
 
     @pytest.fixture(scope="class")
-    def server(self, checkpoint, template):
-        (wrong := checkpoint.with_name("wrong.jinja")).write_text(template.replace("<end_of_u", " <end_of_u"))
-        faults = ("--chat-template", wrong, "--override-generation-config", '{"repetition_penalty": 1.3}')
+    @classmethod
+    def server(cls, checkpoint, template):
+        (wrong := checkpoint.with_name("wrong.jinja")).write_text(template.replace("<|im_start|>", ""))
+        faults = ("--chat-template", wrong, "--override-generation-config", '{"repetition_penalty": 1.1}')
         flags = ("--dtype", "float32", "--enable-scale-out", "--trust-request-chat-template")
         with real_servers.vllm(checkpoint, *flags, *faults) as address:
             yield address
@@ -92,7 +104,8 @@ class TestWrongTemplateAndPenalty:
 
 class TestTransformersServe:
     @pytest.fixture(scope="class")
-    def server(self, checkpoint):
+    @classmethod
+    def server(cls, checkpoint):
         with real_servers.transformers_serve(checkpoint, "--dtype", "float32") as address:
             yield address
 
@@ -100,7 +113,8 @@ class TestTransformersServe:
         with recording("transformers-serve", server) as address:
             checks.check_transformers_serve(address)
 
-    def test_it_changes_no_answer_and_is_not_blamed(self, server, diagnose):
+    def test_it_passes_on_its_text_alone(self, server, diagnose):
         result = diagnose(server, "--dtype", "float32", "--concurrency", 1)
-        assert (result["rows"], result["flips"], result["causes"]) == (len(BODIES), 0, [])
+        assert (result["verdict"], result["rows"]) == ("match", len(BODIES))
+        assert "on their text alone" in " ".join(result["summary"])
         assert "log-probabilities, which the engine did not give" in result["not_checked"]

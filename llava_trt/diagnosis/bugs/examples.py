@@ -75,7 +75,7 @@ def _more_of_our_own(inquiry: Inquiry, proof: Proof) -> Iterator[Sighting]:
     yield from (witness.sighting(case) for (probe, _), case in witness.twins.items() if probe.frame is None)
     cases = [probes.stand_in(clues[-1].seen.case.conversation()) for clues in proof.needed.values()]
     if any(case.conversation().images for case in cases):
-        cases += [probe.case(0) for probe in probes.DISGUISES]
+        cases += [probe.case(0) for probe in probes.disguises(inquiry.study.subject.drops_alpha)]
     cases += [probe.case(0) for probe in inquiry.ladder() if probe.frame is None]
     for case in cases:
         if case.digest not in asked and witness.requests < MOST_REQUESTS:

@@ -19,6 +19,8 @@ SHARE = 0.9
 LEAST_NEEDED = 2
 """On this many of them, the subject must not be reproduced without the bug."""
 SEARCH_ROWS, PROOF_ROWS = 4, 256
+SETTLED = 29
+"""So many successes in a row show SHARE with 95% confidence. After them, only changed answers are tried."""
 SEARCH_SHARE = 0.7
 """Of the time. The rest is kept for the proof."""
 MOST_UNSOLVED, MOST_RETRIES, MOST_REQUESTS = 2, 3, 32
@@ -113,7 +115,7 @@ class Inquiry:
         for seen in rows:
             self._take(seen, "file")
         if asks and self.study.reference.profile.reads_images and self.study.at_fault("image") and not self._unsolved:
-            for probe in probes.DISGUISES:
+            for probe in probes.disguises(self.study.subject.drops_alpha):
                 self._ask(probe)
 
     def ladder(self) -> Iterator[probes.Probe]:
@@ -201,6 +203,8 @@ class Inquiry:
         for case in self._unused[:PROOF_ROWS]:
             if time.monotonic() > self._deadline and len(proof.rows) > LEAST_NEEDED:
                 break
+            if len(proof.rows) >= SETTLED and all(proof.rows.values()) and case not in self.study.flipped:
+                continue
             seen = self.witness.sighting(case)
             proof.rows[seen] = test(seen)
             if seen.answer:  # The report needs this reply, and by then its logits would have left the cache.

@@ -1,10 +1,13 @@
 """The search as a step of a diagnosis: when it runs, and what it adds to the measurements."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 from llava_trt.backends.hf.runtime import running
-from llava_trt.diagnosis.bugs import exhibits, handout
+from llava_trt.diagnosis.bugs import exhibits, faint, handout
 from llava_trt.diagnosis.bugs.entries import Change, Changes, names
 from llava_trt.diagnosis.bugs.inquiry import Inquiry, Proof, without
 from llava_trt.diagnosis.bugs.sightings import Sighting
@@ -18,10 +21,19 @@ from llava_trt.requests.cases import Case
 from llava_trt.requests.questions import Index
 
 SEARCH = "the search for the bug"
+Result = TypeVar("Result")
 
 
 def name_bugs(study: Study, seconds: float) -> dict[str, str]:
     """Returns the files that report and reproduce what was found."""
+    return _witnessed(study, SEARCH, partial(_search, seconds=seconds)) or {}
+
+
+def name_faint_bugs(study: Study) -> None:
+    _witnessed(study, faint.WHAT, lambda witness, _rows: faint.look(witness))
+
+
+def _witnessed(study: Study, what: str, work: Callable[[Witness, list[Case]], Result]) -> Result | None:
     side, baseline = study.reference.side, study.baseline
     answers_all = "requests" in study.subject.takes and study.answers
     rows = [case for case, answer in study.answers.items() if not answer.error] if answers_all else baseline.cases
@@ -31,16 +43,16 @@ def name_bugs(study: Study, seconds: float) -> dict[str, str]:
         witness = Witness(study, reference)
         control = clues_in(witness.own(min(rows, key=lambda case: baseline.answers[case].prompt_tokens or 0)), "file")
         if not all(witness.trials.miss((), clue).passes for clue in control):
-            study.found.skip(f"{SEARCH}, since plain transformers does not give the reference's reply to these prompts")
-            return {}
+            study.found.skip(f"{what}, since plain transformers does not give the reference's reply to these prompts")
+            return None
         try:
-            return _search(witness, rows, seconds)
+            return work(witness, rows)
         except Exception as error:  # It runs models that we have never seen, and the diagnosis so far must not be lost.
             study.found.search = None
-            study.found.skip(f"{SEARCH}, which failed ({type(error).__name__}: {error})")
-            return {}
-    study.found.skip(f"{SEARCH}, which has to run the reference in transformers")
-    return {}
+            study.found.skip(f"{what}, which failed ({type(error).__name__}: {error})")
+            return None
+    study.found.skip(f"{what}, which has to run the reference in transformers")
+    return None
 
 
 def _search(witness: Witness, rows: list[Case], seconds: float) -> dict[str, str]:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count
 
-import numpy as np
 from PIL import Image
 
 from llava_trt.diagnosis.bugs.entries import Level
@@ -47,11 +46,15 @@ class Probe:
 
 
 WORDS = [Probe("words"), Probe("words", padding=4)]
-DISGUISES = [Probe("file", lambda _, at=at: pictures.disguises()[at][0]) for at in range(2)]  # type: ignore[misc]
+_DISGUISES = [Probe("file", lambda _, at=at: pictures.disguises()[at][0]) for at in range(2)]  # type: ignore[misc]
 SAME_SIZE = [
-    Probe("file", lambda _: _speckled((83, 71))),
+    Probe("file", lambda _: pictures.speckled((83, 71))),
     Probe("file", lambda _: _file(Image.new("RGB", (83, 71), _COLOURS[0]))),
 ]
+
+
+def disguises(drops_alpha: bool) -> list[Probe]:
+    return _DISGUISES[: len(pictures.disguises(drops_alpha))]
 
 
 def stand_in(conversation: Conversation) -> Case:
@@ -63,7 +66,9 @@ def stand_in(conversation: Conversation) -> Case:
         if isinstance(part, str):
             return _QUESTIONS[number % len(_QUESTIONS)] if role == "user" else _FILLER.strip()
         colour = _COLOURS[number // 2 % len(_COLOURS)]
-        return _file(Image.new("RGB", (90 + number, 70), colour)) if number % 2 else _speckled((90 + number, 70))
+        return (
+            _file(Image.new("RGB", (90 + number, 70), colour)) if number % 2 else pictures.speckled((90 + number, 70))
+        )
 
     turns = tuple(
         replace(turn, parts=tuple(own(part, turn.role) for part in turn.parts)) for turn in conversation.messages
@@ -80,16 +85,9 @@ def with_images(tiled: bool) -> list[Probe]:
     return [
         Probe("flat", lambda version: _file(Image.new("RGB", size(40, version), (50 + 45 * (version % 4),) * 3))),
         Probe("flat", lambda version: _file(Image.new("RGB", size(50, version), _COLOURS[version % 4]))),
-        Probe("detail", lambda version: _speckled(size(15 if tiled else 57, version))),
-        Probe("shape", lambda version: _speckled((900 + version, 200 if tiled else 560))),
+        Probe("detail", lambda version: pictures.speckled(size(15 if tiled else 57, version))),
+        Probe("shape", lambda version: pictures.speckled((900 + version, 200 if tiled else 560))),
     ]
-
-
-def _speckled(size: tuple[int, int]) -> ImageFile:
-    """Sharp edges tell filters apart, and a drawing tells crops apart."""
-    drawing = np.asarray(Image.open(io.BytesIO(pictures.plain().data)).convert("RGB").resize(size))
-    specks = np.random.default_rng(size).integers(0, 2, drawing.shape) * 80
-    return _file(Image.fromarray((drawing * 0.68 + specks).astype(np.uint8)))
 
 
 def _file(image: Image.Image) -> ImageFile:

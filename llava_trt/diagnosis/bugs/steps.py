@@ -46,10 +46,14 @@ class Run(ExitStack):
         self.image_id = self.tokenizer.convert_tokens_to_ids(self.placeholder) if self.placeholder else EDGE
         self.template, self.options = settings["template"], dict(settings["options"])
         self.sampling, self.ends = dict(settings["sampling"]), set(settings["ends"])
+        self.ground = settings.get("ground", "white")
+        """What transparency is laid on. With none, alpha is dropped."""
         self.earlier = earlier
         """The images of other requests, in the order in which they were sent."""
         self.stepwise = False
         """Whether the reply's logits come token by token. Otherwise one pass gives them all."""
+        self.caches = True
+        """False once a change needs the whole sequence in each pass."""
         self.prompt: list[int] = []
 
     def set(self, owner: Any, name: str, value: Any) -> None:
@@ -80,6 +84,7 @@ class Run(ExitStack):
             is_image[: len(self.prompt)] = torch.tensor(self.prompt) == self.image_id
             return arguments, keywords | {name: make(is_image).to(self.model.device)}
 
+        self.caches = False
         self.enter_context(self.decoder.register_forward_pre_hook(hook, with_kwargs=True))
 
     @property
@@ -114,8 +119,10 @@ class Run(ExitStack):
     def upright(self, image: Image.Image) -> Image.Image:
         return ImageOps.exif_transpose(image)
 
-    def flatten(self, image: Image.Image, ground: str = "white") -> Image.Image:
-        return Image.alpha_composite(Image.new("RGBA", image.size, ground), image.convert("RGBA")).convert("RGB")
+    def flatten(self, image: Image.Image) -> Image.Image:
+        if self.ground:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, self.ground), image.convert("RGBA"))
+        return image.convert("RGB")
 
     def render(self, turns: Turns, continuing: bool) -> str:
         outline, texts = self.outline(turns, continuing)
@@ -155,27 +162,34 @@ class Run(ExitStack):
     @torch.no_grad()
     def logits(self, prepared: Prepared, reply: Sequence[int]) -> Tensor:
         """A row for each token of the reply, and one for the token after it."""
-        self.prompt = prepared.token_ids
         # In one pass, a placeholder in the reply would be taken for one more row of the image.
-        stepwise = self.stepwise or self.image_id in reply
-        token_ids = torch.tensor([self.prompt + ([] if stepwise else list(reply))])
+        if self.stepwise or self.image_id in reply:
+            return torch.stack(self.steps(prepared, len(reply) + 1, lambda rows: [*reply, 0][len(rows) - 1]))
+        rows = len(reply) + 1
+        output = self.model(**self.inputs(prepared, reply), logits_to_keep=rows, use_cache=False)
+        return output.logits[0, -rows:].float().cpu()
+
+    def inputs(self, prepared: Prepared, reply: Sequence[int]) -> dict[str, Any]:
+        self.prompt = prepared.token_ids
+        token_ids = torch.tensor([[*self.prompt, *reply]])
         inputs = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids), **prepared.tensors}
         inputs |= {name: (token_ids == self.image_id).long() for name in _PER_TOKEN if name in inputs}
-        inputs = {name: value.to(self.model.device) for name, value in inputs.items() if torch.is_tensor(value)}
-        if not stepwise:
-            rows = len(reply) + 1
-            return self.model(**inputs, logits_to_keep=rows, use_cache=False).logits[0, -rows:].float().cpu()
-        forced = [*reply, 0]
-        output = self.model.generate(
-            **inputs,
-            do_sample=False,
-            eos_token_id=None,
-            max_new_tokens=len(forced),
-            prefix_allowed_tokens_fn=lambda _, so_far: [forced[len(so_far) - len(self.prompt)]],
-            return_dict_in_generate=True,
-            output_logits=True,
-        )
-        return torch.cat(output.logits).float().cpu()
+        return {name: value.to(self.model.device) for name, value in inputs.items() if torch.is_tensor(value)}
+
+    def steps(
+        self, prepared: Prepared, most: int, choose: Callable[[list[Tensor]], int], ends: Sequence[int] = ()
+    ) -> list[Tensor]:
+        """Logits token by token, through the KV cache. `choose` gets those so far."""
+        rows: list[Tensor] = []
+        with self.model.register_forward_hook(lambda *call: rows.append(call[-1].logits[0, -1].float().cpu())):
+            self.model.generate(
+                **self.inputs(prepared, []),
+                do_sample=False,
+                eos_token_id=list(ends) or None,
+                max_new_tokens=most,
+                prefix_allowed_tokens_fn=lambda *_: [choose(rows)],
+            )
+        return rows
 
     def raw(self, logits: Tensor) -> Tensor:
         return logits
@@ -205,7 +219,17 @@ class Run(ExitStack):
 
     def generate(self, prepared: Prepared, budget: int, start: Sequence[int] = ()) -> list[int]:
         reply = list(start)
-        while len(reply) < budget and not (reply and reply[-1] in self.ends):
-            logits = self.raw(self.logits(prepared, reply)[-1])
-            reply.append(int(self.scores(logits, prepared.token_ids, reply).argmax()))
+
+        def goes_on() -> bool:
+            return len(reply) < budget and not (reply and reply[-1] in self.ends)
+
+        def choose(rows: Sequence[Tensor]) -> int:
+            if len(rows) > len(reply):
+                reply.append(int(self.scores(self.raw(rows[-1]), prepared.token_ids, reply).argmax()))
+            return reply[len(rows) - 1]
+
+        if self.caches and goes_on():
+            self.steps(prepared, budget, choose, sorted(self.ends))
+        while goes_on():
+            choose(list(self.logits(prepared, reply)))
         return reply

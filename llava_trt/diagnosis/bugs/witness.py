@@ -9,12 +9,13 @@ import numpy as np
 
 from llava_trt.backends.hf.generic.inputs import with_image_processor
 from llava_trt.diagnosis.bugs.probes import Probe
-from llava_trt.diagnosis.bugs.sightings import Sighting, Spelling
+from llava_trt.diagnosis.bugs.sightings import Sighting, sighting
 from llava_trt.diagnosis.bugs.steps import Run
 from llava_trt.diagnosis.bugs.trials import TENSORS, Trials
 from llava_trt.diagnosis.checks.study import Study, shown_before
 from llava_trt.diagnosis.recording.distances import shared_steps
 from llava_trt.diagnosis.recording.sides import torch_model
+from llava_trt.diagnosis.recording.spelling import spelling_of
 from llava_trt.diagnosis.reference import probes
 from llava_trt.dtypes import Array
 from llava_trt.engine.model import Model
@@ -53,12 +54,13 @@ class Witness:
             "options": dict(getattr(pipeline.preprocess, "plain_options", None) or {}),
             "sampling": sampling.model_dump(include=_SAMPLING),
             "ends": list(sampling.eos_token_ids),
+            "ground": "" if study.subject.drops_alpha else "white",
         }
         model = torch_model(reference)
         self.model_class = type(model).__name__
         self._start = partial(Run, model, processor, self.settings)
         self.trials = self.trials_after(_Images(list(study.answers)[:256]))
-        self._spelling = Spelling(getattr(processor, "tokenizer", processor))
+        self._spelling = spelling_of(reference.tokenizer)
         self._seen: dict[Case, Sighting] = {}
         self.twins: dict[tuple[Probe, int], Case] = {}
         self.requests = 0
@@ -71,14 +73,14 @@ class Witness:
     def own(self, case: Case) -> Sighting:
         """The reference's."""
         baseline = self.study.baseline
-        return self._spelling.sighting(case, baseline.budget(case), baseline.answers[case], {})
+        return sighting(self._spelling, case, baseline.budget(case), baseline.answers[case], {})
 
     def sighting(self, case: Case) -> Sighting:
         if case not in self._seen:
             study, is_row = self.study, case in self.study.baseline.answers
             self.requests += not is_row
             answer = study.answers.get(case) if is_row else study.alone(case)
-            self._seen[case] = self._spelling.sighting(case, study.baseline.budget(case), answer, self._shown(case))
+            self._seen[case] = sighting(self._spelling, case, study.baseline.budget(case), answer, self._shown(case))
         return self._seen[case]
 
     def _shown(self, case: Case) -> dict[str, Array]:

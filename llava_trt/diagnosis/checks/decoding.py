@@ -8,6 +8,7 @@ from llava_trt.diagnosis.recording.distances import own_gap
 from llava_trt.diagnosis.recording.survey import Answer
 from llava_trt.diagnosis.reference import pictures, probes
 from llava_trt.diagnosis.stages import IMAGE_STAGES, in_order
+from llava_trt.diagnosis.subjects.runner import Runner
 from llava_trt.numerics.floor import FAULT_MULTIPLE, NoiseFloor
 from llava_trt.vision.pixels import ImageFile
 from llava_trt.wording import number
@@ -20,28 +21,28 @@ IGNORED, STALE = "ignored image", "stale image"
 def image_files(study: Study) -> None:
     if not study.reference.profile.reads_images:
         return
-    flat, drawing = _ask(study, pictures.flat()), _ask(study, pictures.plain())
+    flat, drawing = ask(study.subject, pictures.flat()), ask(study.subject, pictures.plain())
     if error := _error(flat + drawing):
         study.found.skip(f"our own images, as a request failed ({error})", essential=True)
         return
     if not all(answer.top for answer in flat + drawing):
         study.found.skip("ignored images, EXIF rotation and transparency, as the replies had no log-probabilities")
         return
-    repeat = _gap(drawing, _ask(study, pictures.plain(), "again"))
+    repeat = gap_between(drawing, ask(study.subject, pictures.plain(), "again"))
     # The same pixels leave no room for rounding, so here the floor is what a repeat shows.
     floor = NoiseFloor(0, max(study.probe_floor.value / FAULT_MULTIPLE, study.probe_floor.minimum))
     if floor.judge(repeat) != "noise":
         floor = study.probe_floor
     if floor.judge(repeat) != "noise" or not _reference_tells_apart(study, pictures.flat(), floor):
         study.found.skip("ignored images, EXIF rotation and transparency, which the probes cannot tell from noise")
-    elif floor.judge(_gap(flat, drawing)) == "noise":
+    elif floor.judge(gap_between(flat, drawing)) == "noise":
         evidence = "The engine gives the same reply to two different images, so it ignores them or reuses one."
         span = in_order(
             [*IMAGE_STAGES, "splice", "batching", *(() if "input_ids" in study.subject.shows else ["prompt"])]
         )
         study.found.add("image", IGNORED, evidence, error=1, span=span)
     elif not _reuses_images(study, drawing, floor):
-        for disguised, plain in pictures.disguises():
+        for disguised, plain in pictures.disguises(study.subject.drops_alpha):
             _compare(study, disguised, plain, floor)
         if study.flipped or any(check.unsettled for check in study.found.checks):
             _compare(study, *pictures.compressed(), study.probe_floor)
@@ -49,10 +50,10 @@ def image_files(study: Study) -> None:
 
 def _reuses_images(study: Study, drawing: Replies, floor: NoiseFloor) -> bool:
     twin = pictures.disguises()[-1][1]
-    replies = _ask(study, twin)
+    replies = ask(study.subject, twin)
     if (
         not all(answer.top for answer in replies)
-        or floor.judge(_gap(drawing, replies)) != "noise"
+        or floor.judge(gap_between(drawing, replies)) != "noise"
         or not _reference_tells_apart(study, twin, floor)
     ):
         return False
@@ -63,17 +64,17 @@ def _reuses_images(study: Study, drawing: Replies, floor: NoiseFloor) -> bool:
 
 
 def _compare(study: Study, disguised: ImageFile, plain: ImageFile, floor: NoiseFloor) -> None:
-    name, first, second = disguised.name, _ask(study, disguised), _ask(study, plain)
-    if not _error(first + second) and floor.judge(_gap(first, second)) != "noise":
+    name, first, second = disguised.name, ask(study.subject, disguised), ask(study.subject, plain)
+    if not _error(first + second) and floor.judge(gap_between(first, second)) != "noise":
         # At first only one of the two files meets a warm prompt cache, and that alone can move logits.
-        again = _ask(study, disguised, "again"), _ask(study, plain, "again")
-        if _error(again[0] + again[1]) or _gap(*again) < _gap(first, second):
+        again = ask(study.subject, disguised, "again"), ask(study.subject, plain, "again")
+        if _error(again[0] + again[1]) or gap_between(*again) < gap_between(first, second):
             first, second = again
     if error := _error(first + second):
         study.found.skip(f"{name}, as a request failed ({error})", essential=True)
     elif not all(answer.top for answer in first + second):
         study.found.skip(f"{name}, as the replies had no log-probabilities")
-    elif floor.judge(gap := _gap(first, second)) == "noise":
+    elif floor.judge(gap := gap_between(first, second)) == "noise":
         # That is no comparison with the reference, so it does not vouch for the stage.
         evidence = f"The engine answers {name} as it does a plain copy."
         study.found.add("image", name, evidence, error=gap, floor=floor, decisive=False)
@@ -86,11 +87,11 @@ def _compare(study: Study, disguised: ImageFile, plain: ImageFile, floor: NoiseF
 def _reference_tells_apart(study: Study, other: ImageFile, floor: NoiseFloor) -> bool:
     groups = probes.about(other), probes.about(pictures.plain())
     known = probes.answers(study.reference.side, [case for group in groups for case in group])
-    return bool(known) and floor.judge(_gap(*([known[case] for case in group] for group in groups))) == "fault"
+    return bool(known) and floor.judge(gap_between(*([known[case] for case in group] for group in groups))) == "fault"
 
 
-def _ask(study: Study, image: ImageFile, *variants: str) -> Replies:
-    subject = study.subject.under(*variants)
+def ask(subject: Runner, image: ImageFile, *variants: str) -> Replies:
+    subject = subject.under(*variants)
     return [subject.answer(case, probes.NEW_TOKENS) or Answer(error="no reply") for case in probes.about(image)]
 
 
@@ -98,7 +99,7 @@ def _error(replies: Replies) -> str | None:
     return next((answer.error for answer in replies if answer.error), None)
 
 
-def _gap(first: Replies, second: Replies) -> float:
+def gap_between(first: Replies, second: Replies) -> float:
     """With no odds to compare, other words are a difference, and the same words are no proof of anything."""
     pairs = list(zip(first, second, strict=True))
     gaps = [gap for pair in pairs if (gap := own_gap(*pair)) is not None]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from llava_trt.diagnosis.checks.study import expected_answer
-from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.measurements import CHOSEN_TOKENS, Measurements
 from llava_trt.diagnosis.recording import language_steps
 from llava_trt.diagnosis.recording.distances import answer_gap
 from llava_trt.diagnosis.recording.profile import Precision
@@ -100,8 +100,16 @@ def _by_grid(subject: Runner, cases: Sequence[Case]) -> dict[str, DType]:
 
 
 def doubt_assumed_rounding(found: Measurements, flag: str) -> None:
-    """What agrees as closely as float32 does needs no assumption. Anything more may be rounding, or a fault."""
-    judged = [(check.error, check.floor) for check in found.checks if check.floor and check.decisive]
-    if found.flips or any(error > NOISE_MULTIPLE * floor.minimum for error, floor in judged):
+    """What agrees as closely as float32 does needs no assumption. Anything more may be rounding, or a fault.
+
+    Replies alone can never show a dtype, so their pass says what it allowed.
+    """
+    judged = [(check.error, check.floor) for check in found.checks if check.decisive and check.floor]
+    if any(check.name == CHOSEN_TOKENS for check in found.checks):
+        found.note(
+            f"The engine's replies do not show its dtype, so {_ROUGHEST}'s rounding was allowed. "
+            f"If it has a finer one, give {flag}."
+        )
+    elif found.flips or any(error > NOISE_MULTIPLE * floor.minimum for error, floor in judged):
         what = "whether the small differences are 16-bit rounding or a fault, as the engine's numbers do not show"
         found.skip(f"{what} its dtype (give it with {flag})", essential=True)

@@ -1,6 +1,6 @@
 """The checks, in order. It goes on after a finding, since faults come in pairs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -17,7 +17,6 @@ from llava_trt.diagnosis.checks import (
     odds,
     prompts,
     state,
-    swaps,
     tensors,
     text,
     weights,
@@ -107,7 +106,9 @@ def examine(
     options: DiagnoseOptions,
     scorer: Scorer | None,
     found: Measurements,
+    announce: Callable[[], None],
 ) -> Study:
+    """`announce` is called after each check."""
     reference = subject.reference
     by_text = options.sweep and _sweeps_by_text(subject)
     if "requests" not in subject.takes and not options.controls:  # Someone chose each of its requests.
@@ -120,7 +121,7 @@ def examine(
         floors.rounded_activations()  # While the reference is loaded.
     answers = flips.comparable(subject, baseline, _survey(subject, baseline), found)
     flipped = flips.record_flips(reference, baseline, floors, answers, scorer, found)
-    flips.record_accuracy(questions, baseline, answers, scorer, found)
+    flips.record_accuracy(questions if found.earlier is None else [], baseline, answers, scorer, found)
     suspects = flips.check_every_row(baseline, floors, answers, found)
 
     chosen = spread(flipped, options.max_flips)
@@ -139,10 +140,12 @@ def examine(
         found.absent += IMAGE_STAGES
 
     looked_into = [case for case in flipped if case in followed]
-    study = Study(reference, subject, baseline, floors, answers, looked_into, flows, sweep, by_text, scorer, found)
+    study = Study(reference, subject, found, baseline, floors, answers, looked_into, flows, sweep, by_text, scorer)
     for label, checks in _checks().items():
         with progress(label):
-            run_checks(study, checks)
+            for one in checks:
+                run_checks(study, [one])
+                announce()
     if reference.profile.reads_images and not any(flow.case.has_images for flow in flows):
         _check_own_picture(study, options)
     if options.allow_kl is not None:
@@ -150,13 +153,19 @@ def examine(
     list_gaps(study)
     for gap in subject.subject.gaps():
         found.skip(gap)
-    swaps.count_costs(study, options.max_flips)
+    return study
+
+
+def close_study(study: Study) -> None:
+    """Add what the subject has to say of all that it was asked."""
+    subject, found = study.subject, study.found
+    shows_odds = "logits" in subject.shows or any(answer.top for answer in study.answers.values())
+    found.shown = sorted(subject.shows - {"odds"} | ({"odds"} if shows_odds else set()))
     found.lapsed = bool(lapses := subject.lapses)
     if lapses and not any(lapses[0] in gap for gap in found.unmeasured):
         found.skip(f"what some requests would have shown, as they failed ({lapses[0]})", essential=True)
     found.advice = {stage: advice for stage in STAGES if (advice := subject.subject.advice.get(stage))}
     found.notes += subject.subject.notes()
-    return study
 
 
 def _check_own_picture(study: Study, options: DiagnoseOptions) -> None:

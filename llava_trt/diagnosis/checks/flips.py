@@ -5,9 +5,9 @@ import zlib
 from collections.abc import Mapping, Sequence
 
 from llava_trt.diagnosis.checks.partings import find_parting
+from llava_trt.diagnosis.checks.worth import worth
 from llava_trt.diagnosis.measurements import Flip, Measurements, Said
-from llava_trt.diagnosis.recording.distances import answer_gap, lead_at, margins
-from llava_trt.diagnosis.recording.sides import Unavailable
+from llava_trt.diagnosis.recording.distances import answer_gap, margins, shared_steps
 from llava_trt.diagnosis.recording.sketch import PIXEL_TOLERANCE, sketch_error
 from llava_trt.diagnosis.recording.survey import Answer
 from llava_trt.diagnosis.reference.baseline import Baseline
@@ -17,12 +17,11 @@ from llava_trt.diagnosis.stages import STAGES
 from llava_trt.diagnosis.subjects.runner import Runner
 from llava_trt.multiple_choice.comparison import compare
 from llava_trt.multiple_choice.scoring import Results
-from llava_trt.numerics.floor import NOISE_MULTIPLE, is_near_tie
+from llava_trt.numerics.floor import least_seen
 from llava_trt.requests.cases import Case, Scorer
 from llava_trt.requests.questions import Question, Response
 from llava_trt.wording import count, number, place
 
-CLOSEST_CALLS = 24
 SUSPECTS = 4
 _ACCURACY = ("questions", "accuracy_a", "accuracy_b", "right_to_wrong", "wrong_to_right", "p_value")
 _LOOP_LENGTH, _LOOP_COMPRESSION = 40, 0.35
@@ -87,8 +86,6 @@ def record_flips(
     found.degenerate = [
         case.index for case in answers if is_degenerate(answers[case].text) and not is_degenerate(expected[case].text)
     ]
-    if flipped and {floors.precision.dtype, floors.precision.vision_dtype} != {"float32"}:
-        _count_floor_flips(baseline, floors, found)
     return flipped
 
 
@@ -128,11 +125,18 @@ def check_every_row(baseline: Baseline, floors: Floors, answers: Answers, found:
         gap, floor = gaps[widest[0]], floors.logit_noise
         evidence = f"The likeliest logits move by up to {number(gap)} (rounding alone gives {number(floor.value)}), in "
         evidence += f"{place(widest[0].index)}."
-        found.add(
-            None, "logits of every row", evidence, error=gap, floor=floor, span=STAGES[: STAGES.index("detokenize")]
-        )
+        multiples, span = [one / floor.value for one in gaps.values()], STAGES[: STAGES.index("detokenize")]
+        judged = {"error": gap, "floor": floor, "multiples": multiples, "worst_row": (gap, floor)}
+        found.add(None, "logits of every row", evidence, span=span, **judged)
+        # A gap is larger than the typical error behind it, so this errs on the modest side.
+        shared = [_start(expected[case], shared_steps(expected[case], answers[case], noise)) for case in gaps]
+        found.evidence = worth(shared, least_seen(multiples) * floor.value)
     moved = [case for case in widest if floors.logit_noise.judge(gaps[case]) != "noise"]
     return [*other_ids[:SUSPECTS], *other_pixels[:SUSPECTS], *moved]
+
+
+def _start(answer: Answer, steps: int) -> Answer:
+    return Answer(top=answer.top[:steps])
 
 
 def is_degenerate(text: str) -> bool:
@@ -151,19 +155,3 @@ def _said(case: Case, answer: Answer, scorer: Scorer | None) -> Said:
     return Said(
         text=answer.text, choice=case.choice(answer.text, scorer), error=answer.error, probabilities=probabilities
     )
-
-
-def _count_floor_flips(baseline: Baseline, floors: Floors, found: Measurements) -> None:
-    """Only close calls are asked again: no other answer can change by rounding."""
-    answers = {case: baseline.answers[case] for case in baseline.cases}
-    leads = {case: min(lead_at(said, at) for at in range(len(said.rivals))) for case, said in answers.items()}
-    close = [case for case in leads if is_near_tie(leads[case], NOISE_MULTIPLE * floors.logit_noise.value)]
-    closest = sorted(close, key=leads.__getitem__)[:CLOSEST_CALLS]
-    asked = [case for case in baseline.cases if case in closest]
-    try:
-        rough = baseline.survey(floors.side, asked, "Asking the closest calls at the engine's precision")
-    except Unavailable:
-        return
-    for answer in rough.values():
-        floors.overflowed(answer.error)
-    found.floor_flips = sum(differs(case, baseline.answers[case], rough[case]) for case in asked), len(asked)

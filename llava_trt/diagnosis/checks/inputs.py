@@ -54,9 +54,9 @@ def images(study: Study) -> None:
 def _disguised(study: Study) -> list[Pair]:
     if "requests" not in study.subject.takes:
         return []
-    files = [file for file, _ in pictures.disguises()]
+    files = [file for file, _ in pictures.disguises(study.subject.drops_alpha)]
     shown = [study.subject.show("rgb", probes.about(file)[0])[0] for file in files]
-    pairs = zip((file.name for file in files), decode_probes(study.reference.side), shown, strict=True)
+    pairs = zip((file.name for file in files), decode_probes(study.reference.side), shown, strict=False)
     return [pair for pair in pairs if pair[1].ok and not pair[2].unavailable]
 
 

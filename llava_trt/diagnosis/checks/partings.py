@@ -5,7 +5,7 @@ import os
 
 from llava_trt.diagnosis.measurements import Fork, Parting
 from llava_trt.diagnosis.recording import input_steps
-from llava_trt.diagnosis.recording.distances import other_token, parting
+from llava_trt.diagnosis.recording.distances import fork_of
 from llava_trt.diagnosis.recording.survey import Answer
 from llava_trt.diagnosis.reference.checkpoint import Reference
 
@@ -14,9 +14,8 @@ def find_parting(reference: Reference, expected: Answer, got: Answer) -> Parting
     """None if a side gave no reply, or the two chose the same tokens."""
     if expected.error or got.error or not expected.rivals or expected.token_ids == got.token_ids:
         return None
-    at = parting(expected, got)
-    own, other = expected.token_ids[at], other_token(expected, got, at, reference.text_of)
-    if own == other:
+    at, other = fork_of(expected, got, reference.text_of)
+    if (own := expected.token_ids[at]) == other:
         return None
     same = len(os.path.commonprefix([expected.text, got.text]))  # noqa: RUF071
     same = min(same, expected.text_lengths[at - 1] if at else 0)

@@ -1,11 +1,11 @@
 """The prompt: its token ids or, where those are hidden, their number."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from llava_trt.diagnosis.checks.inputs import Pair, output_pairs
 from llava_trt.diagnosis.checks.needs import check
-from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.checks.study import Meeting, Study
 from llava_trt.diagnosis.checks.token_edits import Edit, edits, spelt_out
 from llava_trt.diagnosis.recording import input_steps
 from llava_trt.diagnosis.recording.input_steps import IMAGE, extras_of
@@ -27,8 +27,17 @@ class _Difference(NamedTuple):
 
 @check("token ids", "shows input_ids")
 def tokens(study: Study) -> None:
-    own_stages = {"pipeline", "pixel_values"} <= study.subject.shows
-    pairs = output_pairs(study, "input_ids")[::-1] if own_stages else list(_every_row(study))
+    if {"pipeline", "pixel_values"} <= study.subject.shows:
+        _compare(study, output_pairs(study, "input_ids")[::-1], own_stages=True)
+    else:
+        compare_shown_tokens(study, study.baseline.cases)
+
+
+def compare_shown_tokens(study: Meeting, cases: Sequence[Case]) -> None:
+    _compare(study, list(_every_row(study, cases)), own_stages=False)
+
+
+def _compare(study: Meeting, pairs: list[Pair], own_stages: bool) -> None:
     if not pairs:
         study.found.skip("token ids, which the engine showed for no prompt")
         return
@@ -63,10 +72,10 @@ def _other_rows(expected: Record, got: Record) -> bool:
     return expected["token_ids"].count(IMAGE) != got["token_ids"].count(IMAGE)
 
 
-def _every_row(study: Study) -> Iterator[Pair]:
+def _every_row(study: Meeting, cases: Sequence[Case]) -> Iterator[Pair]:
     """Such a subject tokenises for its own tiles. So the reference does too, and other tiles are judged apart."""
     other_rows = []
-    for case in study.baseline.cases:
+    for case in cases:
         (got,), expected = study.subject.show("input_ids", case), study.reference.prompt_of(case)
         if expected.ok and not got.unavailable:
             if got.ok and _other_rows(expected, got):
@@ -87,7 +96,7 @@ def _every_row(study: Study) -> Iterator[Pair]:
         study.found.add(stage, "image rows", evidence, error=len(other_rows), span=span, fix=fix)
 
 
-def _retiled(study: Study, case: Case, got: Record) -> Record | None:
+def _retiled(study: Meeting, case: Case, got: Record) -> Record | None:
     """The reference's prompt for the grid of tiles that is nearest to the subject's prompt, if any gives its rows."""
     layouts, per_tile = study.reference.layouts(case), study.reference.profile.rows_per_tile
     if len(layouts) != 1 or not per_tile:
@@ -102,12 +111,12 @@ def _retiled(study: Study, case: Case, got: Record) -> Record | None:
     return min(fitting, key=lambda prompt: len(edits(prompt["token_ids"], got["token_ids"])), default=None)
 
 
-def _in_tiles(study: Study, extra: int) -> str:
+def _in_tiles(study: Meeting, extra: int) -> str:
     tiles = round(extra / (study.reference.profile.rows_per_tile or float("inf")))
     return f", which is {count(abs(tiles), 'tile')} {'more' if tiles > 0 else 'fewer'}" if tiles else ""
 
 
-def _image_span(study: Study, extra: int) -> tuple[Stage, Span]:
+def _image_span(study: Meeting, extra: int) -> tuple[Stage, Span]:
     """Who can change the number of tokens that an image takes, and who most likely did."""
     if abs(extra) >= (study.reference.profile.rows_per_tile or 1):
         return "preprocess", in_order(["image", "preprocess", "prompt", "projector"])
@@ -120,12 +129,17 @@ def counts(study: Study) -> None:
     asked = probes.standard(study.reference) if "requests" in study.subject.takes else []
     expected = study.baseline.answers | probes.answers(study.reference.side, asked)
     got = study.answers | {case: answer for case in asked if case in expected and (answer := study.alone(case))}
-    extra = {
-        case: answer.prompt_tokens - wanted
+    lengths = {
+        case: (answer.prompt_tokens, wanted)
         for case, answer in got.items()
         if answer.prompt_tokens is not None and (wanted := expected[case].prompt_tokens)
     }
-    if not extra:
+    compare_counts(study, lengths)
+
+
+def compare_counts(study: Meeting, lengths: Mapping[Case, tuple[int, int]]) -> None:
+    """The subject's count and the reference's, for each case."""
+    if not (extra := {case: given - wanted for case, (given, wanted) in lengths.items()}):
         study.found.skip("prompt token counts, which the engine did not give")
         return
     in_text = [case for case in extra if extra[case] and not case.conversation().images]
@@ -135,7 +149,7 @@ def counts(study: Study) -> None:
     around_images = [case for case in around_images if not in_text or abs(extra[case] - usual) >= per_tile]
 
     def account(cases: Sequence[Case], opening: str, ending: str = "") -> str:
-        given, wanted = got[cases[0]].prompt_tokens, expected[cases[0]].prompt_tokens
+        given, wanted = lengths[cases[0]]
         text = f"{opening}, the engine counts {given} prompt tokens where the reference has {wanted}{ending} "
         return text + f"({len(cases)} of {count(len(extra), 'prompt')} differ)."
 

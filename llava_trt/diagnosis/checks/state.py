@@ -11,7 +11,6 @@ from llava_trt.diagnosis.recording.distances import own_gap
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference import probes
 from llava_trt.diagnosis.stages import Stage
-from llava_trt.diagnosis.verdict import judge
 from llava_trt.numerics.floor import NoiseFloor
 from llava_trt.requests.cases import Case, spread
 from llava_trt.wording import amount, count, listed, number, place
@@ -65,7 +64,7 @@ def caches(study: Study) -> None:
         return
     inputs = {"": (flows[0].prompt, flows[0].embeds)}
     inputs |= {f" of {passage.last + 1} tokens": passage.inputs[:2] for passage in study.sweep[1::2] + study.sweep[-1:]}
-    runs = {length: study.pipeline.side.run(state_steps.cached, *pair) for length, pair in inputs.items()}
+    runs = {length: study.pipeline.side.run(state_steps.cached, *pair, bool(length)) for length, pair in inputs.items()}
     errors = {
         f"for {name}{length}": run["errors"][name] for length, run in runs.items() if run.ok for name in run["errors"]
     }
@@ -138,5 +137,5 @@ def _other_reason(study: Study, name: str) -> str | None:
     if any(found.name == SUBJECT_CONTROL and found.unsettled for found in study.found.checks):
         return "the engine's own unsteadiness"
     # A warm cache changes what is prefilled, so a fault of prefill alone shows there a second time.
-    in_prefill = any("prefill" in cause.stages for cause in judge(study.found).causes)
+    in_prefill = study.at_fault("prefill") and not any(check.stages == ("decode",) for check in study.found.faults)
     return "the fault in the language model" if in_prefill and name != "batches" else None

@@ -51,9 +51,21 @@ def expected_answer(subject: Runner, case: Case, budget: int, own: Answer, point
 
 
 @dataclass
-class Study:
+class Meeting:
+    """All that a check needs if it runs no model."""
+
     reference: Reference
     subject: Runner
+    found: Measurements
+
+    @property
+    def pipeline(self) -> PipelineSubject:
+        """For the checks that need one."""
+        return cast(PipelineSubject, self.subject.subject)
+
+
+@dataclass
+class Study(Meeting):
     baseline: Baseline
     floors: Floors
     answers: dict[Case, Answer]
@@ -65,7 +77,6 @@ class Study:
     sweep: list[Passage]
     sweeps_by_text: bool
     scorer: Scorer | None
-    found: Measurements
     uncastable: set[Case] = field(default_factory=set)
     """The reference's embeddings for these do not fit the subject's hand-over dtype."""
     worst_passage: Passage | None = None
@@ -87,11 +98,6 @@ class Study:
     def advice(self, topic: str, general: str) -> str:
         """In the subject's own terms, if it has any."""
         return self.subject.subject.advice.get(topic, general)
-
-    @property
-    def pipeline(self) -> PipelineSubject:
-        """For the checks that need one."""
-        return cast(PipelineSubject, self.subject.subject)
 
     @property
     def language_flows(self) -> list[Flow]:
@@ -134,5 +140,4 @@ class Study:
 
     def at_fault(self, *stages: Stage) -> bool:
         """Whether a check so far has found a fault in a span that holds one of these."""
-        faults = (check for check in self.found.checks if check.stage and check.unsettled)
-        return any(check.judgement == "fault" and not set(stages).isdisjoint(check.stages) for check in faults)
+        return any(not set(stages).isdisjoint(check.stages) for check in self.found.faults)

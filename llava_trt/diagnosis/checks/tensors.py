@@ -53,7 +53,6 @@ def _find_joined_projector(study: Study) -> None:
     features, rows = (study.subject.show(point, flow.case, given)[0] for point in ("tower_output", "image_embeds"))
     if features.ok and rows.ok and np.array_equal(features["values"].ravel(), rows["values"].ravel()):
         study.pipeline.join_tower_and_projector()
-        study.found.note("The engine's tower also holds its projector, so the two were compared as one.")
 
 
 def _span(study: Study, point: str, pairs: list[Pair], floor: Floor) -> Span:

@@ -53,7 +53,7 @@ def sampler(study: Study) -> None:
         study.found.skip("the sampler's penalties, which the likeliest few logits are not enough to replay")
     elif not (shortfalls and trusted):
         reason = "the engine gave no logits" if trusted else "transformers applies a setting that the replay lacks"
-        study.found.skip(f"the sampler, as {reason}", essential=True)
+        study.found.skip(f"the sampler, as {reason}", essential=whole or not trusted)
     else:
         wrong, worst = sum(floor.judge(gap) != "noise" for gap in shortfalls.values()), max(shortfalls.values())
         evidence = f"In {count(len(shortfalls), 'reply', 'replies')}, each token is the one that its logits call for."

@@ -21,6 +21,7 @@ from llava_trt.numerics.metrics import (
     top1_agreement,
 )
 
+_BROKEN = "\ufffd"
 UNBOUNDED = TensorError(np.inf, np.inf, 0, np.inf, 0)
 
 
@@ -117,13 +118,17 @@ def parting(reference: Answer, other: Answer) -> int:
         return comparable_steps(reference.token_ids, other.token_ids) - 1
     if reference.text == other.text:
         return len(reference.token_ids) - 1
-    lengths = reference.text_lengths
-    differs = (at for at, length in enumerate(lengths) if reference.text[:length] != other.text[:length])
-    at = next(differs, len(lengths) - 1)
+    lengths, at = reference.text_lengths, _text_parts_at(reference, other)
     # A token that completed no text may be where the two parted.
     while at > 0 and lengths[at - 1] == (lengths[at - 2] if at > 1 else 0):
         at -= 1
     return at
+
+
+def _text_parts_at(reference: Answer, other: Answer) -> int:
+    lengths = reference.text_lengths
+    differs = (at for at, length in enumerate(lengths) if reference.text[:length] != other.text[:length])
+    return next(differs, len(lengths) - 1)
 
 
 def logit_gap(reference: Sequence[Sequence[float]], other: Sequence[Sequence[float]]) -> float:
@@ -180,9 +185,8 @@ def margins(reference: Answer, other: Answer, text_of: Callable[[Sequence[int]],
     """By how much each side preferred its own token where the two parted. `text_of` is the reference's detokeniser."""
     if other.error or not reference.rivals or reference.token_ids == other.token_ids:
         return Margins()
-    at = parting(reference, other)
+    at, token = fork_of(reference, other, text_of)
     rivals, own = reference.rivals[at], reference.token_ids[at]
-    token = other_token(reference, other, at, text_of)
     if token == own:
         return Margins()
     lead = lead_at(other, at) if at < len(other.top) else None
@@ -191,10 +195,19 @@ def margins(reference: Answer, other: Answer, text_of: Callable[[Sequence[int]],
     return Margins(rivals[token], lead) if token in rivals else Margins(max(rivals.values()), lead, unlisted=True)
 
 
-def other_token(
-    reference: Answer, other: Answer, at: int, text_of: Callable[[Sequence[int]], str | None]
-) -> int | None:
-    return other.token_ids[at] if other.token_ids else _spelt_by(reference, at, other.text, text_of)
+def fork_of(reference: Answer, other: Answer, text_of: Callable[[Sequence[int]], str | None]) -> tuple[int, int | None]:
+    """The step at which two replies part, and the other side's token there, if that is known."""
+    at = parting(reference, other)
+    if other.token_ids:
+        return at, other.token_ids[at]
+    # Parts of characters all look alike in a text, so the closest call among those steps is the likeliest.
+    last, broken = _text_parts_at(reference, other), reference.text.find(_BROKEN)
+    first = sum(length <= broken for length in reference.text_lengths) if broken >= 0 else at
+    while 0 < first < at and reference.text_lengths[first - 1] == (0, *reference.text_lengths)[first - 1]:
+        first -= 1
+    steps = range(min(first, at), max(last, at) + 1)
+    forks = [(step, token) for step in steps if (token := _spelt_by(reference, step, other.text, text_of)) is not None]
+    return min(forks, key=lambda fork: reference.rivals[fork[0]][fork[1]], default=(at, None))
 
 
 def _spelt_by(reference: Answer, at: int, text: str, text_of: Callable[[Sequence[int]], str | None]) -> int | None:
@@ -203,7 +216,15 @@ def _spelt_by(reference: Answer, at: int, text: str, text_of: Callable[[Sequence
     start, fits = (text_of(before) or "").lstrip(), {}
     for token, behind in reference.rivals[at].items():
         if token != reference.token_ids[at] and (spelt := text_of([*before, token])) is not None:
-            spelt = spelt.lstrip()
-            if text.startswith(spelt) and (spelt != start or text == start):
-                fits[token] = (len(spelt), -behind)
+            whole = (spelt := spelt.lstrip()).rstrip(_BROKEN)
+            inside = whole != spelt and text.startswith(whole) and not text[len(whole) :][:1].isascii()
+            if inside or (text.startswith(spelt) and (spelt != start or text == start)):
+                fits[token] = (len(whole), -behind)
     return max(fits, key=fits.__getitem__, default=None)
+
+
+def deviations(reference: Sequence[Sequence[float]], other: Sequence[Sequence[float]]) -> list[float]:
+    """For each step, how far the likeliest logits typically lie from the reference's."""
+    steps = ([one - two for one, two in zip(*tops, strict=False)] for tops in zip(reference, other, strict=False))
+    with np.errstate(invalid="ignore"):
+        return [float(np.nan_to_num(np.std(step, ddof=1), nan=np.inf, posinf=np.inf)) for step in steps if step[1:]]

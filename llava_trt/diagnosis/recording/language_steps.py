@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from llava_trt.diagnosis.recording.choosing import fitting_penalty, replayed_scores, rules_for, score_gap
 from llava_trt.diagnosis.recording.failures import Failed
 from llava_trt.diagnosis.recording.input_steps import IMAGE, carried_images, extras_of, own_prompt, text_positions
-from llava_trt.diagnosis.recording.replay import fitting_penalty, replayed_scores, rules_for, score_gap
 from llava_trt.diagnosis.recording.sides import stage_of, step
 from llava_trt.diagnosis.recording.stage_calls import call
 from llava_trt.diagnosis.recording.survey import answer_to, greedy, top_logprobs

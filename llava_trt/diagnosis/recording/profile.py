@@ -30,6 +30,10 @@ class Precision(Frozen):
     def name(self) -> str:
         return f"{self.dtype} with {self.vision_dtype} vision, handed over as {self.embeds_dtype}"
 
+    @property
+    def is_narrow(self) -> bool:
+        return {self.dtype, self.vision_dtype, self.embeds_dtype} != {"float32"}
+
     @contextmanager
     def applied(self, reference: Model) -> Iterator[Model]:
         """The float32 reference at the other precision, whose distance from float32 is the floor."""

@@ -1,61 +1,63 @@
-"""The sampler replayed on a side's own raw logits: which token should its settings have chosen?"""
+"""The reference scores another side's reply in one pass, so each token is evidence, also after the two would part."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
-import numpy as np
+from llava_trt.diagnosis.recording.language_steps import alone, prefill_path
+from llava_trt.diagnosis.recording.sides import step
+from llava_trt.diagnosis.recording.spelling import spelling_of
+from llava_trt.diagnosis.recording.survey import greedy, logit_numbers
+from llava_trt.diagnosis.recording.traces import Record
+from llava_trt.engine.model import Model
 
-from llava_trt.dtypes import Array
-from llava_trt.language.logit_rules import LogitRules
-from llava_trt.language.request import LanguageLimits, LanguageRequest
-
-# Tried in order, for a side whose processed logits are hidden.
-COMMON_PENALTIES = (1.0, 1.05, 1.1, 1.15, 1.2, 1.3, 1.5, 2.0)
-
-
-def rules_for(request: LanguageRequest, limits: LanguageLimits, vocab_size: int) -> LogitRules:
-    return LogitRules(request, vocab_size, request.token_budget(limits.max_seq_len))
+MOST_READINGS = 3
 
 
-def replayed_scores(request: LanguageRequest, limits: LanguageLimits, token_ids: Sequence[int], logits: Array) -> Array:
-    """[tokens, vocab]: the scores before each of `token_ids`, after the request's penalties and masks."""
-    rules, rows = rules_for(request, limits, logits.shape[-1]), []
-    for token_id, row in zip(token_ids, logits, strict=True):
-        rows.append(rules.apply(row))
-        rules.advance(token_id)
-    return np.stack(rows)
+@step("replay")
+def replay(
+    model: Model, prompt: Record, embeds: Record, token_ids: Sequence[int], budget: int, ends: Sequence[int] = ()
+) -> dict[str, Any]:
+    """The fields of an `Answer` with these tokens, and after them the likeliest of `ends`."""
+    token_ids = [*token_ids, *ends[:1]]
+    logits = prefill_path(model, prompt, embeds, token_ids)["logits"][-len(token_ids) :]
+    token_ids[-1] = max(ends, key=logits[-1].__getitem__, default=token_ids[-1])
+    request = alone(model, prompt, embeds, greedy(model.pipeline.sampling, budget))
+    return {"token_ids": list(token_ids), **logit_numbers(request, model.pipeline.language.limits, token_ids, logits)}
 
 
-def ends_as_set(request: LanguageRequest, limits: LanguageLimits, token_ids: Sequence[int], stopped: bool) -> bool:
-    """Whether a reply ends at its first end token, or else at its budget or a stop string."""
-    sampling, (*body, last) = request.sampling, token_ids
-    budget = request.token_budget(limits.max_seq_len)
-    if set(body) & set(sampling.eos_token_ids) or len(token_ids) > budget:
-        return False
-    return (stopped and bool(sampling.stop)) or last in sampling.eos_token_ids or len(token_ids) == budget
+@step("replay_text")
+def replay_text(
+    model: Model,
+    prompt: Record,
+    embeds: Record,
+    text: str,
+    pieces: Sequence[str],
+    stopped: bool,
+    budget: int,
+    tie: float,
+) -> dict[str, Any]:
+    """For a reply whose ids are hidden. One text can be several sequences of tokens, and the wrong one looks faulty.
 
-
-def score_gap(expected: Array, processed: Array) -> float:
-    """The largest difference between two sets of scores. A token that only one of them masks is infinitely far."""
-    with np.errstate(invalid="ignore"):
-        return float(np.where(expected == processed, 0, np.abs(expected - processed)).max())
-
-
-def fitting_penalty(
-    request: LanguageRequest, limits: LanguageLimits, token_ids: Sequence[int], raw: Array, processed: Array | None
-) -> float | None:
-    """A repetition penalty under which the replay gives what the side gave, if there is one."""
-    penalties: Sequence[float] = COMMON_PENALTIES
-    if processed is not None:
-        seen = list(set(request.prompt.token_ids))
-        before, after = raw[0, seen], processed[0, seen]
-        with np.errstate(all="ignore"):
-            ratio = round(float(np.median(np.where(before > 0, before / after, after / before))), 3)
-        penalties = [ratio] if 0 < ratio < np.inf else []
-    for penalty in penalties:
-        guess = replace(request, sampling=request.sampling.override(repetition_penalty=penalty))
-        scores = replayed_scores(guess, limits, token_ids, raw)
-        same_scores = processed is None or np.allclose(scores, processed, rtol=2e-3, atol=1e-4)
-        if same_scores and scores.argmax(axis=-1).tolist() == list(token_ids):
-            return penalty
-    return None
+    Rounding can choose any token within `tie` of the best. The result ends where two such tokens fit the reply.
+    """
+    spelling, ends, start = spelling_of(model.tokenizer), model.pipeline.sampling.eos_token_ids, list[int]()
+    for readings_left in reversed(range(MOST_READINGS)):
+        tokens = spelling.tokens(text, pieces, start)
+        # The odds before a token that cannot be read still follow known ones.
+        padded = tokens + [0] * (len(tokens) < len(pieces))
+        ended = stopped and not pieces and len(tokens) + 1 < budget and spelling.spells(text, tokens)
+        if not (padded or (ended and ends)):
+            return {}
+        scored = dict(replay(model, prompt, embeds, padded, budget, ends if ended else ()))
+        read = scored["token_ids"] if ended else tokens
+        for at, (token, rivals) in enumerate(zip(read, scored["rivals"], strict=False)):
+            close = [rival for rival, behind in rivals.items() if behind <= tie and rival not in ends]
+            fitting = spelling.fitting(text, pieces, tokens[:at], close)
+            if set(fitting) - {token}:
+                break
+        else:
+            return scored
+        start = [*tokens[:at], min(fitting, key=rivals.__getitem__)]
+        if fitting[1:] or not readings_left:
+            break
+    return dict(replay(model, prompt, embeds, start, budget))

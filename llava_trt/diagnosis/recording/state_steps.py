@@ -15,8 +15,10 @@ from llava_trt.language.request import Capability, LanguageRequest
 from llava_trt.language.sampling import Sampling
 from llava_trt.language.stream import Step
 from llava_trt.numerics.metrics import comparable_steps, logit_error
+from llava_trt.prompt.placeholders import image_spans
 
 STEPS = 4
+PART = 24
 DISTINCT_REQUESTS = 8
 _SHORT = Sampling(max_new_tokens=STEPS)
 
@@ -24,7 +26,7 @@ _SHORT = Sampling(max_new_tokens=STEPS)
 @step("instrumented")
 def instrumented(model: Model, prompt: Record, embeds: Record) -> dict[str, Any]:
     """Each extra output that changes the tokens: at which step, by what margin, and whether the logits moved too."""
-    observed = alone(model, prompt, embeds, _SHORT)
+    observed = _brief(model, alone(model, prompt, embeds, _SHORT))
     plain = tokens_of(generate(model, replace(observed, raw_logits=False)))
     last = (len(observed.embeds) - 1,)
     variants = {
@@ -52,7 +54,8 @@ def instrumented(model: Model, prompt: Record, embeds: Record) -> dict[str, Any]
 @step("batched")
 def batched(model: Model, prompts: Sequence[Record], embeds: Sequence[Record], sizes: Sequence[int]) -> dict[str, Any]:
     """For each size, the largest error of a request in a batch of mixed lengths against the same request alone."""
-    requests = [alone(model, *pair, _SHORT) for pair in zip(prompts, embeds, strict=True)]
+    pairs = enumerate(zip(prompts, embeds, strict=True))
+    requests = [_brief(model, alone(model, *pair, _SHORT), 3 * at) for at, pair in pairs]
     count = min(max(sizes), DISTINCT_REQUESTS)
     requests = [_shortened(requests[slot % len(requests)], slot // len(requests)) for slot in range(count)]
     single = [generate(model, request) for request in requests]
@@ -69,9 +72,10 @@ def batched(model: Model, prompts: Sequence[Record], embeds: Sequence[Record], s
 
 
 @step("cached")
-def cached(model: Model, prompt: Record, embeds: Record) -> dict[str, Any]:
+def cached(model: Model, prompt: Record, embeds: Record, whole: bool) -> dict[str, Any]:
     """Errors against a bypassed cache, for a prompt, the same again, a shorter one, and one with another image."""
     request = replace(alone(model, prompt, embeds, _SHORT), injected=False)
+    request = request if whole else _brief(model, request)
     requests = {"a first request": request, "a repeated request": request}
     if model.facts.described:  # Another model's masks may fit only the whole prompt.
         requests["a shorter prompt"] = _shortened(request, 2)
@@ -88,6 +92,19 @@ def cached(model: Model, prompt: Record, embeds: Record) -> dict[str, Any]:
             for name, request in requests.items()
         }
     }
+
+
+def _brief(model: Model, request: LanguageRequest, longer: int = 0) -> LanguageRequest:
+    """A long prompt's two ends and the start of its first image. An engine must agree with itself on any input."""
+    length, spans = len(request.embeds), request.prompt.image_spans
+    if length <= 4 * PART + longer or not model.facts.described:  # Another model's masks may fit only the whole prompt.
+        return request
+    of_image = range(spans[0].start, min(spans[0].start + PART, spans[0].stop)) if spans else ()
+    kept = sorted({*range(PART), *of_image, *range(length - PART - longer, length)})
+    marks = [int(any(start <= at < stop for start, stop in spans)) for at in kept]
+    token_ids = tuple(request.prompt.token_ids[at] for at in kept)
+    prompt = replace(request.prompt, token_ids=token_ids, image_spans=image_spans(marks, 1))
+    return replace(request, prompt=prompt, embeds=request.embeds[kept])
 
 
 def _shortened(request: LanguageRequest, tokens: int) -> LanguageRequest:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from llava_trt.diagnosis.recording.choosing import ends_as_set, replayed_scores
 from llava_trt.diagnosis.recording.failures import Failed
 from llava_trt.diagnosis.recording.input_steps import pixels_of, portable_ids
-from llava_trt.diagnosis.recording.replay import ends_as_set, replayed_scores
 from llava_trt.diagnosis.recording.sides import stage_of
 from llava_trt.diagnosis.recording.sketch import sketch
 from llava_trt.diagnosis.recording.stage_calls import call
@@ -51,6 +51,8 @@ class Answer(Frozen):
     """A server's, for each token: its text, and the likeliest tokens' log-probabilities by their text."""
     pieces: tuple[str, ...] = Field((), exclude=True)
     """A server's: each token's bytes, in hexadecimal."""
+    stopped: bool = Field(False, exclude=True)
+    """A server's: it says that the reply ended by itself."""
     shortfall: float = 0.0
     """The furthest that an emitted token lay behind the one that the side's own settings choose."""
     ends_as_set: bool = True

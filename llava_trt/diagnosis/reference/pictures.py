@@ -3,6 +3,7 @@
 import io
 from functools import cache
 
+import numpy as np
 from PIL import ExifTags, Image
 
 from llava_trt.engine.probe_inputs import picture
@@ -23,6 +24,14 @@ def flat() -> ImageFile:
 
 
 @cache
+def speckled(size: tuple[int, int]) -> ImageFile:
+    """Sharp edges tell filters apart, and a drawing tells crops apart."""
+    drawing = np.asarray(Image.open(io.BytesIO(plain().data)).convert("RGB").resize(size))
+    specks = np.random.default_rng(size).integers(0, 2, drawing.shape) * 80
+    return _file(Image.fromarray((drawing * 0.68 + specks).astype(np.uint8)), "a speckled drawing")
+
+
+@cache
 def at_size(side: int) -> ImageFile:
     return _file(Image.open(io.BytesIO(plain().data)).resize((side, side)), "a drawing of the tower's own size")
 
@@ -34,9 +43,13 @@ def compressed() -> tuple[ImageFile, ImageFile]:
     return jpeg, _file(Image.open(io.BytesIO(jpeg.data)), "that image as Pillow decodes it")
 
 
-@cache
-def disguises() -> list[tuple[ImageFile, ImageFile]]:
+def disguises(drops_alpha: bool = False) -> list[tuple[ImageFile, ImageFile]]:
     """Pairs of files that show the same picture: one that needs care, and a plain one."""
+    return _disguises()[: 1 if drops_alpha else None]
+
+
+@cache
+def _disguises() -> list[tuple[ImageFile, ImageFile]]:
     upright = Image.open(io.BytesIO(plain().data))
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = _ROTATED_A_QUARTER_TURN

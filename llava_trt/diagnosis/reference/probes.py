@@ -19,17 +19,47 @@ from llava_trt.requests.cases import Case, prompt_case
 from llava_trt.vision.pixels import ImageFile
 
 QUESTIONS = ("Describe the colours that you see.", "What is the first thing to notice?", "Name three shapes.")
-NEW_TOKENS = 4
+NEW_TOKENS, ESSAY_TOKENS = 4, 40
+_MORE_QUESTIONS = (
+    "Write a short story that would go with a picture.",
+    "Describe it in as much detail as you can.",
+    "Explain how a drawing is made, step by step.",
+    "Write a poem about colours.",
+    "Tell a child what there is to see.",
+    "List five things that come to mind, and say why.",
+    "Write a letter to a friend about it.",
+    "What could happen next? Give reasons.",
+    "Write a paragraph for a museum's guide.",
+)
 
 
 def _probe(conversation: Conversation) -> Case:
     return prompt_case(conversation, "probe", NEW_TOKENS)
 
 
+def _asking(image: ImageFile | None, questions: Sequence[str]) -> list[Case]:
+    images = (image,) if image else ()
+    return [_probe(Conversation((Message("user", (*images, question)),))) for question in questions]
+
+
 @cache
 def about(image: ImageFile | None) -> list[Case]:
-    images = (image,) if image else ()
-    return [_probe(Conversation((Message("user", (*images, question)),))) for question in QUESTIONS]
+    return _asking(image, QUESTIONS)
+
+
+@cache
+def more_about(image: ImageFile | None) -> list[Case]:
+    return _asking(image, _MORE_QUESTIONS)
+
+
+@cache
+def essays() -> list[Case]:
+    """Texts that call for long replies."""
+    subjects = ("rivers", "a city at night", "bread", "the moon", "trains", "a garden", "winter", "learning to swim")
+    tasks = ("Write a story about {}.", "Explain {} to a child, at length.", "Tell me all that you know of {}.")
+    texts = [task.format(subject) for task in tasks * 2 for subject in subjects]
+    texts[len(texts) // 2 :] = [f"Take your time. {text} Use whole sentences." for text in texts[len(texts) // 2 :]]
+    return [prompt_case(Conversation((Message("user", (text,)),)), "probe", ESSAY_TOKENS) for text in texts]
 
 
 @cache

@@ -17,6 +17,8 @@ def proof(found: Measurements) -> str:
     bug, several = found.search.bugs[0], len(found.search.bugs) > 1
     rows, of, close = bug.reproduces.rows, bug.reproduces.of, bug.reproduces.within_rounding
     changed = f"When transformers is made to do {'all that we found' if several else 'the same'}, it"
+    if bug.faint:
+        return f"{changed} comes closer to the engine's odds on {rows:,} of {count(of, 'fresh prompt')}."
     gives = "answer" if found.answered else "values"
     text = f"{changed} gives the engine's {gives} on {rows:,} of {count(of, 'fresh prompt')}."
     if found.search.whole:

@@ -79,15 +79,16 @@ def claim_folder(folder: Path) -> Iterator[None]:
             with suppress(OSError):  # Some of the report may have been written.
                 _mark_unfinished(folder)
             raise
-        _discard_unchanged_reports(folder)
 
 
-def write_report(folder: Path, files: Mapping[str, str]) -> None:
+def write_report(folder: Path, files: Mapping[str, str], finished: bool = True) -> None:
     _set_aside(folder)  # The user may have put something here during the run.
     digests = (hashlib.sha256(text.encode()).hexdigest() for text in files.values())
     write_text(folder / _DIGESTS_FILE, "".join(f"{digest}\n" for digest in digests))
     for name in sorted(files, key=_FILES.index, reverse=True):
         write_text(folder / name, files[name])
+    if finished:
+        _discard_unchanged_reports(folder)
 
 
 def _holds_a_diagnosis(folder: Path) -> bool:

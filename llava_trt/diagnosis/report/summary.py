@@ -9,7 +9,7 @@ from llava_trt.diagnosis.report import bugs
 from llava_trt.diagnosis.stages import TABLE
 from llava_trt.diagnosis.verdict import Cause, Judged
 from llava_trt.multiple_choice.comparison import SIGNIFICANCE
-from llava_trt.wording import count, listed, sentence
+from llava_trt.wording import count, listed, number, sentence
 
 # Fields are only ever added.
 FORMAT_VERSION = 1
@@ -29,7 +29,9 @@ _CLOSE_CALL = "transformers itself was nearly undecided"
 
 def headline(found: Measurements, judged: Judged) -> str:
     flips, causes = len(found.flips), judged.causes
-    if not found.answered:
+    if not found.rows:
+        text = "no answer was compared yet"
+    elif not found.answered:
         text = "the engine shows no answers to compare"
     elif found.rows == 1:
         text = "the answer differs from transformers'" if flips else "the answer is the same as transformers'"
@@ -45,7 +47,19 @@ def headline(found: Measurements, judged: Judged) -> str:
         explained, unexplained = len(judged.explained), len(judged.unexplained)
         ties = count(flips - explained - unexplained, "close call")
         text += f": {explained:,} traced to a fault, {ties} and {unexplained:,} unexplained"
-    return sentence(text)
+    opening = "interrupted: " * found.interrupted + "of what failed before, " * (found.earlier is not None)
+    return sentence(opening + text)
+
+
+def rechecked(found: Measurements, judged: Judged) -> list[str]:
+    outcomes = {"gone": "is gone", "still there": "is still there", "unclear": "may or may not be gone"}
+    lines = [
+        f"The fault in {listed(cause.stages, len(TABLE), 'or')}{f' ({cause.bug})' * bool(cause.bug)} "
+        f"{outcomes[judged.fate_of(cause)]}."
+        for cause in found.earlier or ()
+    ]
+    passed = found.earlier is not None and judged.verdict in ("match", "noise")
+    return lines + ["For a verdict on all of your data, diagnose again without --recheck."] * passed
 
 
 def account(found: Measurements, cause: Cause) -> Account:
@@ -68,12 +82,16 @@ def doubtful(found: Measurements, judged: Judged) -> Account:
         fix = "Do not rely on this run, since the reference is unsteady. Record its traces again, on a CPU."
     elif unsettled or not judged.doubts:
         fix = "Diagnose again on more prompts and with a higher --controls, and read report.html for the details."
+    elif found.interrupted:
+        fix = "Diagnose again. What transformers has answered is kept, so it will take less time."
     elif found.lapsed:
         fix = "See the engine's log for why requests failed. If a server is only slow, raise --timeout."
     else:
         fix = "Supply what could not be measured, and diagnose again."
     changed = f"{count(len(found.flips), 'answer')} changed here." if found.flips else "No answer changed here."
-    return Account(f"That is not certain. {doubt}", changed if found.answered else "That is unknown.", fix)
+    return Account(
+        f"That is not certain. {doubt}", changed if found.answered and found.rows else "That is unknown.", fix
+    )
 
 
 def agreement(judged: Judged) -> str:
@@ -87,10 +105,19 @@ def agreement(judged: Judged) -> str:
 
 
 def all_clear(found: Measurements, judged: Judged) -> str:
-    if (budget := gate(found)) and not budget.passed:
+    if found.earlier is not None or ((budget := gate(found)) and not budget.passed):
         return ""
     tipped = " Rounding alone can tip such an answer." * (judged.verdict == "noise")
     return f"No fault was found, so there is nothing to fix.{tipped}" * (judged.verdict in ("match", "noise"))
+
+
+def worth(found: Measurements, judged: Judged) -> str:
+    if judged.verdict not in ("match", "noise") or not (evidence := found.evidence) or evidence.sensitivity is None:
+        return ""
+    basis = f"This rests on {count(evidence.tokens, 'token')} from {count(evidence.requests, 'request')}"
+    basis += "." if evidence.has_odds else ", and on their text alone, as the engine gives no log-probabilities."
+    least = f"a mean KL of about {number(evidence.sensitivity)}"
+    return f"{basis} A fault that moves the odds by {least} would have shown, and a smaller one may not have."
 
 
 def title(cause: Cause) -> str:
@@ -99,7 +126,9 @@ def title(cause: Cause) -> str:
 
 def cost(found: Measurements, cause: Cause) -> str:
     if not found.flips:
-        return "It changed no answer here, and may on other data." if found.answered else "That is unknown."
+        return (
+            "It changed no answer here, and may on other data." if found.answered and found.rows else "That is unknown."
+        )
     sentences, swap, made = [], _swap(found, cause), len(cause.reproduced)
     if cause.restores is not None:
         tried = swap.flips if swap else sum(flip.index in found.followed for flip in found.flips)
@@ -144,10 +173,6 @@ def remainder(found: Measurements, judged: Judged) -> str:
         sentences.append(f"Of those, {untried:,} {'was' if untried == 1 else 'were'} not checked stage by stage.")
     if judged.verdict != "noise" and len(found.flips) > len(judged.explained) + len(left):
         sentences.append(f"A close call is an answer on which {_CLOSE_CALL}, so that rounding can tip it.")
-    if found.floor_flips and found.floor_flips[1]:
-        changed, asked = found.floor_flips
-        among = f"{changed or 'none'} of its {count(asked, 'least certain answer')}"
-        sentences.append(f"For comparison, transformers at the engine's precision changes {among}.")
     return " ".join(sentences)
 
 
@@ -184,15 +209,16 @@ def summary(found: Measurements, judged: Judged) -> list[str]:
     accounts = [account(found, cause) for cause in judged.causes]
     if judged.verdict == "inconclusive":
         accounts, doubts = [doubtful(found, judged)], doubts[1:]
-    lines = [headline(found, judged), budget.account if budget else "", all_clear(found, judged)]
-    for number, one in enumerate(accounts, 1):
-        which = f" ({number} of {len(accounts)})" * (len(accounts) > 1)
+    lines = [headline(found, judged), *rechecked(found, judged), budget.account if budget else ""]
+    lines += [all_clear(found, judged), worth(found, judged)]
+    for at, one in enumerate(accounts, 1):
+        which = f" ({at} of {len(accounts)})" * (len(accounts) > 1)
         lines += [f"{label}{which}: {text}" for label, text in zip(LABELS, one, strict=True)]
     lines.append(quality(found))
     lines += [f"Evidence ({title(cause)}): {cause.evidence}" for cause in judged.causes]
     lines += [agreement(judged), remainder(found, judged)]
     lines += [f"Both sides were given {asked(found)}." * (0 < found.questions < found.rows), *doubts]
-    return [line for line in [*lines, degeneracy(found), *found.notes] if line]
+    return [line for line in [*lines, degeneracy(found), *found.notes, found.reference_settings] if line]
 
 
 def result(found: Measurements, judged: Judged) -> dict[str, Any]:
@@ -216,6 +242,9 @@ def result(found: Measurements, judged: Judged) -> dict[str, Any]:
         "causes": [_cause(found, cause) for cause in judged.causes],
         "search": found.search and found.search.model_dump(exclude={"bugs"}),
         "gate": (budget := gate(found)) and budget.fields(),
+        "evidence": found.evidence and found.evidence.model_dump(exclude={"has_odds"}),
+        "recheck": found.earlier
+        and [one.model_dump(mode="json") | {"now": judged.fate_of(one)} for one in found.earlier],
         "not_checked": found.not_checked,
         "stages": judged.stages,
         "injection": saved["injection"],

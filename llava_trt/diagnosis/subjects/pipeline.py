@@ -84,7 +84,9 @@ class PipelineSubject(Subject):
             self.join_tower_and_projector()
 
     def notes(self) -> list[str]:
-        return ["The engines were given the prompt that NVIDIA's runner assembles."] * self._prompted_by_nvidia
+        notes = ["The engines were given the prompt that NVIDIA's runner assembles."] * self._prompted_by_nvidia
+        joined = "tower_output" not in self.shows and not self.profile.in_one_piece
+        return notes + ["The engine's tower also holds its projector, so the two were compared as one."] * joined
 
     def join_tower_and_projector(self) -> None:
         """What passes between the two is not the reference's tower output, so it is neither shown nor taken."""

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from llava_trt.diagnosis.recording import input_steps
+from llava_trt.diagnosis.recording.choosing import ends_as_set
 from llava_trt.diagnosis.recording.failures import Failed, blame
-from llava_trt.diagnosis.recording.replay import ends_as_set
 from llava_trt.diagnosis.recording.routes import PER_IMAGE, Values
 from llava_trt.diagnosis.recording.survey import Answer, greedy, logit_numbers
 from llava_trt.diagnosis.recording.traces import Record, Store
@@ -55,6 +55,7 @@ class Runner:
     variant: frozenset[str] = frozenset()
     lacks: frozenset[str] = frozenset()
     """What the subject shows only for other requests than those in hand."""
+    drops_alpha: bool = False
     _known: dict[str, list[Record]] = field(default_factory=dict)
     _raised: list[str] = field(default_factory=list)
 

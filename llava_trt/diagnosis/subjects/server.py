@@ -1,6 +1,7 @@
 """A server, with as much as its dialect shows and takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from llava_trt.client.chat import RequestFailed
@@ -13,7 +14,8 @@ from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.subjects.protocol import Query, Subject
 from llava_trt.errors import validated
 from llava_trt.multiple_choice.remote import to_response
-from llava_trt.prompt.conversation import Conversation
+from llava_trt.prompt.conversation import Conversation, Message
+from llava_trt.vision.pixels import ImageFile
 from llava_trt.wording import encodable
 
 _REJOINED = "The server gives a reply's reasoning apart from its content. The two were compared as one text."
@@ -55,6 +57,19 @@ class ServerSubject(Subject):
             self._server.continues = True  # To learn otherwise later would give the two sides different prompts.
             return conversation
 
+    def refuses_pictures(self, files: Sequence[ImageFile]) -> str | None:
+        """Its message, if it fails on each of these and yet answers text."""
+
+        def error(*parts: ImageFile) -> str | None:
+            try:
+                self._dialect.chat(Conversation((Message("user", (*parts, "What is this?")),)), 1)
+            except RequestFailed as failure:
+                return str(failure)
+            return None
+
+        errors = list(takewhile(bool, map(error, files)))
+        return errors[0] if len(errors) == len(files) and not error() else None
+
     def show(self, point: str, query: Query) -> Any:
         try:
             if point == "prompt_odds":
@@ -85,6 +100,8 @@ class ServerSubject(Subject):
             "pieces": [_bytes(place.chosen).hex() for place in completion.positions],
             "letters": to_response(completion, list(query.case.row.options)).logprobs,
             "prompt_tokens": completion.prompt_tokens,
+            # Some servers give this reason at the length limit too.
+            "stopped": completion.finish_reason == "stop" and (completion.reply_tokens or 0) < query.max_new_tokens,
             "ran": completion.prompt if "input_ids" in query.given else None,
         }
 

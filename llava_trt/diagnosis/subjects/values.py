@@ -36,7 +36,7 @@ AXES = {
     "logits": ("output tokens", "vocabulary"),
     "output_ids": ("output tokens",),
 }
-_SERVER_VALUES = ("letters", "ran", "spelt", "pieces", "reasoning")
+_SERVER_VALUES = ("letters", "ran", "spelt", "pieces", "reasoning", "stopped")
 Fields = dict[str, Any]
 
 
@@ -70,7 +70,9 @@ class Values:
         if not isinstance(reply, Mapping) or reply.keys() - {*REPLY_VALUES, *_SERVER_VALUES}:
             raise Slip(f"The subject's reply is {reply!r:.80}. Return a dict with some of: {', '.join(REPLY_VALUES)}.")
         given = {name: value for name, value in reply.items() if value is not None}
-        fields = {name: given[name] for name in ("prompt_tokens", "letters", "spelt", "pieces") if name in given}
+        fields = {
+            name: given[name] for name in ("prompt_tokens", "letters", "spelt", "pieces", "stopped") if name in given
+        }
         if "text" in given:
             fields["text"] = encodable(str(given["text"]))
         if "output_ids" in given:

@@ -50,8 +50,9 @@ class Vllm(OpenAi):
             raise Refusal("prompt_logprobs is not compatible with prompt embeds.")
         runs = [] if encoded is None else [self.run_embeds(self.read_rows(encoded), max_tokens, top)]
         if prompt is not None:
-            if not (ids := self.model.tokenizer.encode(prompt).ids if isinstance(prompt, str) else prompt):
+            if not prompt:  # As with a tokenizer that adds no BOS.
                 raise Refusal("The decoder prompt cannot be empty")
+            ids = self.model.tokenizer.encode(prompt).ids if isinstance(prompt, str) else prompt
             runs.append(
                 self.run(*self.prepare_ids(ids), max_tokens, top, prompt_top, penalty=body.get("repetition_penalty"))
             )

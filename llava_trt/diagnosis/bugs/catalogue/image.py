@@ -41,8 +41,7 @@ def ignore_exif(run: Run) -> None:
     ),
 )
 def change_ground(run: Run, ground: str) -> None:
-    flatten = run.flatten
-    run.set(run, "flatten", lambda image: flatten(image, ground) if ground else image.convert("RGB"))
+    run.set(run, "ground", ground)
 
 
 @entry(

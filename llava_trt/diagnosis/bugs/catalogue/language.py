@@ -164,6 +164,21 @@ def scale_logits(run: Run, scale: float) -> None:
 
 
 @entry(
+    "attention-scale",
+    "language",
+    "words",
+    "multiplies the attention scores by {scale:g}",
+    "Scale them as the model's code does. Most models divide by the root of the head's size.",
+    grid(scale=SCALES),
+    fit="scale",
+)
+def scale_attention(run: Run, scale: float) -> None:
+    for module in run.decoder.modules():
+        if isinstance(getattr(module, "scaling", None), float):
+            run.set(module, "scaling", module.scaling * scale)
+
+
+@entry(
     "kv-cache-dtype",
     "language",
     "words",

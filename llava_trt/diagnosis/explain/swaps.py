@@ -11,7 +11,7 @@ from llava_trt.diagnosis.recording.distances import answer_gap
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.stages import INPUT_POINTS, LANGUAGE_STAGES, LINKS, STAGE_OF, STAGES, Stage, span_of, upstream
-from llava_trt.diagnosis.verdict import Cause, judge
+from llava_trt.diagnosis.verdict import Cause, Judged
 from llava_trt.progress import progress
 from llava_trt.requests.cases import Case, spread
 
@@ -20,9 +20,8 @@ class _CannotSwap(Exception):
     """The message says why."""
 
 
-def count_costs(study: Study, most_rows: int) -> None:
-    found = study.found
-    causes = judge(found).causes
+def count_costs(study: Study, judged: Judged) -> None:
+    found, causes = study.found, judged.causes
     if not causes or not found.answered or (found.flips and not study.flipped):
         return
     spans: dict[str, Collection[Stage]] = {cause.stage: cause.stages for cause in causes}
@@ -31,7 +30,7 @@ def count_costs(study: Study, most_rows: int) -> None:
     with progress("Swapping stages", len(spans)) as advance:
         for name, stages in spans.items():
             try:
-                _Swap(study, stages).record(name, most_rows)
+                _Swap(study, judged, stages).record(name)
             except _CannotSwap as reason:
                 found.skip(f"what {name} costs, as {reason}" if name != "all" else "all swaps at once")
             advance(1)
@@ -47,8 +46,7 @@ def count_costs(study: Study, most_rows: int) -> None:
 
 def _disobeys(study: Study) -> bool:
     """Whether the engine fails to keep to its own settings, so that new ones would not help."""
-    faults = (check for check in study.found.checks if check.unsettled and check.judgement == "fault")
-    return any(check.stage == "sampling" and check.name != GENERATION_SETTINGS for check in faults)
+    return any(check.stage == "sampling" and check.name != GENERATION_SETTINGS for check in study.found.faults)
 
 
 def _reproduce(study: Study, causes: Sequence[Cause]) -> None:
@@ -69,10 +67,9 @@ def _reproduce(study: Study, causes: Sequence[Cause]) -> None:
 class _Swap:
     """Where the subject cannot take a value back, the reference runs on, but only through stages that were compared."""
 
-    def __init__(self, study: Study, stages: Collection[Stage]) -> None:
+    def __init__(self, study: Study, judged: Judged, stages: Collection[Stage]) -> None:
         self._study, self._subject, self._reference = study, study.subject, study.reference
         self._stages = {*stages, *(LANGUAGE_STAGES if set(stages) & set(LANGUAGE_STAGES) else ())}
-        judged = judge(study.found)
         blamed = {stage for cause in judged.causes for stage in cause.stages}
         compared = {stage for stage, status in judged.stages.items() if status != "not checked"}
         self._replaceable = self._stages | (compared - blamed)
@@ -80,12 +77,9 @@ class _Swap:
         self._handed: Collection[str] = ()
         """The points at which the subject was given values."""
 
-    def record(self, name: str, most_rows: int) -> None:
+    def record(self, name: str) -> None:
         study, flipped = self._study, {flip.index for flip in self._study.found.flips}
         agreeing = [flow.case for flow in study.flows if flow.case.index not in flipped and flow.case in study.answers]
-        if self._stages == {"prompt"} and "inputs_embeds" not in self._subject.shows:
-            # Each row then costs one request, and the swap may be inexact, so it is tried on more.
-            agreeing = spread([case for case in study.answers if case.index not in flipped], most_rows)
         cases = [case for case in study.baseline.cases if case in {*study.flipped, *agreeing}]
         if "sampling" in self._stages and "odds" in self._subject.shows and all(map(self._has_same_odds, cases)):
             self._replaceable |= set(span_of("logits", self._subject.shows))

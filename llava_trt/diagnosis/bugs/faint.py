@@ -1,0 +1,161 @@
+"""Bugs that are smaller than 16-bit rounding.
+
+A bug moves the odds in a direction of its own, and rounding mostly does not.
+So the subject's deviation is regressed on the effect of a slight change to transformers. A request is one sample.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from llava_trt.diagnosis.bugs.catalogue import language, replies
+from llava_trt.diagnosis.bugs.entries import ENTRIES, Change, Changes
+from llava_trt.diagnosis.bugs.sightings import Sighting
+from llava_trt.diagnosis.bugs.trials import Clue, Trials
+from llava_trt.diagnosis.bugs.witness import Witness
+from llava_trt.diagnosis.measurements import Bug, Reproduction, SearchResult
+from llava_trt.diagnosis.recording.replay import replay
+from llava_trt.diagnosis.recording.routes import Flow
+from llava_trt.diagnosis.recording.survey import Answer
+from llava_trt.diagnosis.reference import probes
+from llava_trt.dtypes import Array
+from llava_trt.progress import progress
+from llava_trt.wording import count
+
+WHAT = "bugs that are smaller than rounding"
+LEAST_SLOPE = 0.4
+"""Healthy kernels have a slight direction too, so a smaller share of a nudge is no finding."""
+FALSE_ALARM, WORSE = 0.001, 0.05
+LEAST_REQUESTS = 16
+
+
+@dataclass(frozen=True)
+class Nudge:
+    """One number of the model, times `ratio`."""
+
+    apply: Callable[..., None]
+    own: float
+    ratio: float
+
+    def change(self, times: float = 1, digits: int = 7) -> Change:
+        entry = next(entry for entry in ENTRIES if entry.apply is self.apply)
+        return Change(entry, ((entry.fit[0], float(f"{self.own * self.ratio**times:.{digits}g}")),))
+
+
+def _nudges(config: Any) -> Iterator[Nudge]:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "default":
+        yield Nudge(language.change_rope_base, rope["rope_theta"], 1.1)
+        yield Nudge(language.scale_rope, 1, 1.01)
+    if epsilon := getattr(config, "rms_norm_eps", None):
+        yield Nudge(language.change_epsilon, epsilon, 10)
+    yield Nudge(language.scale_attention, 1, 1.02)
+    yield Nudge(language.scale_logits, 1, 1.02)
+    yield Nudge(replies.report_at_temperature, 1, 1.02)
+
+
+class _Regression:
+    """Rounded weights have a direction of their own, so the rounded reference's deviation is taken off first."""
+
+    def __init__(self, trials: Trials, pairs: Sequence[tuple[Sighting, Sighting]]) -> None:
+        self._trials, self._pairs = trials, pairs
+
+    def left(self, changes: Changes) -> Array:
+        """For each request, the squared difference that remains."""
+        return np.array([np.square(rest).sum() for rest in self._rests(changes)])
+
+    def slope(self, change: Change) -> tuple[float, float]:
+        """How many times the change's effect the subject shows, and the standard error of that."""
+        pairs = [(plain, plain - rest) for plain, rest in zip(self._rests(()), self._rests((change,)), strict=True)]
+        products, squares = np.array([(plain @ effect, effect @ effect) for plain, effect in pairs]).T
+        if not squares.any():
+            return 0, np.inf
+        slope = products.sum() / squares.sum()
+        return slope, np.std(products - slope * squares, ddof=1) * np.sqrt(len(pairs)) / squares.sum()
+
+    def _rests(self, changes: Changes) -> Iterator[Array]:
+        for seen, rough in self._pairs:
+            assert seen.answer
+            rest = self._trials.miss(changes, Clue(seen, "odds", "words")).residual
+            rounding = self._trials.miss((), Clue(rough, "odds", "words")).residual
+            yield (rest - rounding) * np.exp(np.concatenate(seen.answer.top) / 2)
+
+
+def _with_rounded(witness: Witness, seen: Sighting) -> list[tuple[Sighting, Sighting]]:
+    """The subject's odds along its reply, and the rounded reference's. Empty if either is lacking."""
+    flow = Flow(seen.case, witness.study.floors.side)
+    if not (seen.answer and seen.answer.top and seen.reply):
+        return []
+    if not (rough := flow.side.run(replay, flow.prompt, flow.embeds, seen.reply, seen.budget)).ok:
+        return []
+    own = seen.answer.top[: len(seen.reply)]
+    rounded = [row[: len(theirs)] for row, theirs in zip(rough["top"], own, strict=True)]
+    return [(replace(seen, answer=Answer(top=own)), replace(seen, answer=Answer(top=rounded)))]
+
+
+def look(witness: Witness) -> None:
+    """Half of the requests choose a change, and the others test it."""
+    found, start = witness.study.found, time.monotonic()
+    with witness.trials.run(()) as run:
+        config = run.decoder.config
+    if getattr(config, "num_experts_per_tok", None):
+        return found.skip(f"{WHAT}, since any nudge makes a mixture of experts choose other experts")
+    with progress("Looking beneath the rounding", len(probes.essays())) as advance:
+        sightings = []
+        for seen in map(witness.sighting, probes.essays()):
+            sightings += _with_rounded(witness, seen)
+            advance(1)
+            if not sightings:
+                break
+    if len(sightings) < LEAST_REQUESTS:
+        return found.skip(f"{WHAT}, which need log-probabilities")
+    with progress("Nudging transformers"):
+        choosing, fresh, whole = (
+            _Regression(witness.trials, some) for some in (sightings[::2], sightings[1::2], sightings)
+        )
+        slopes = {nudge: choosing.slope(nudge.change())[0] for nudge in _nudges(config)}
+        fitted = {nudge: nudge.change(slope, 3) for nudge, slope in slopes.items() if abs(slope) > LEAST_SLOPE}
+        nudge = min(fitted, key=lambda nudge: choosing.left((fitted[nudge],)).sum(), default=None)
+        slope, error = fresh.slope(nudge.change(np.sign(slopes[nudge]))) if nudge else (0, np.inf)
+        tested = len(sightings[1::2])
+        if nudge is None or slope - stats.t.isf(FALSE_ALARM, tested - 1) * error < LEAST_SLOPE:
+            return found.note("Slight changes to the decoder's RoPE, norms and scales were tried, and none was shown.")
+        best = fitted[nudge]
+        closer = int((fresh.left((best,)) < fresh.left(())).sum())
+        others = [
+            one for one in fitted.values() if one != best and not _is_worse(whole.left((one,)), whole.left((best,)))
+        ]
+    rivals = {one.entry.name: one.description() for one in others if one.entry.name != best.entry.name}
+    stages = tuple(dict.fromkeys(stage for one in [best, *others] for stage in one.entry.stages))
+    evidence = (
+        f"The engine's odds are within rounding, but on {count(tested, 'fresh prompt')} they lean one way, "
+        f"by {slope / error:.0f} times what chance would give. The value is an estimate."
+    )
+    found.add(stages[0], WHAT, evidence, error=1, span=stages)
+    bug = Bug(
+        name=best.entry.name,
+        stages=stages,
+        description=best.description(),
+        fix=best.entry.fix,
+        reproduces=Reproduction(rows=closer, of=tested, within_rounding=closer),
+        rivals=rivals,
+        also=[one.description() for one in others if one.entry.name == best.entry.name],
+        faint=True,
+        probes=0,
+        flips=[],
+        tokens=[],
+        crops=[],
+    )
+    seconds = round(time.monotonic() - start, 1)
+    found.search = SearchResult(
+        bugs=[bug], whole=True, ruled_out=[], out_of_time=False, requests=witness.requests, seconds=seconds
+    )
+    return None
+
+
+def _is_worse(left: Array, than: Array) -> bool:
+    return not np.allclose(left, than, rtol=0.01) and stats.ttest_rel(left, than, alternative="greater").pvalue < WORSE
