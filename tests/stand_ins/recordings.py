@@ -6,6 +6,7 @@ LLAVA_TRT_RECORD=1 pytest -m peers tests/peers -k recording
 import base64
 import json
 import os
+import re
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -91,7 +92,9 @@ def _key(path, body):
     """The bytes of a picture or a tensor depend on the library that wrote them, so each goes by name."""
     if body and len(body.get("prompt_embeds", "")) > 100:
         body = body | {"prompt_embeds": "ROWS"}
-    text = json.dumps(body, sort_keys=True)
+    text = re.sub(
+        r"<__media_\w+__>", "MARKER", json.dumps(body, sort_keys=True)
+    )  # llama-server draws one at each start.
     for name, image in {"FIRST": FIRST, "SECOND": SECOND, "BROKEN": BROKEN}.items():
         text = text.replace(base64.b64encode(image.data).decode(), name)
     return f"{path} {text}"
