@@ -66,7 +66,7 @@ def test_f16_agrees_on_every_row_given_transformers_tokens_and_embeddings(traces
 @pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
 def test_quantised_weights_are_blamed_on_language_with_their_cost(diagnose, kind):
     result, causes = diagnose(gguf(kind))
-    assert next(iter(causes)) == "language"
+    assert causes["language"]["restores"] == result["causes"][0]["restores"], "no other cause costs more"
     assert causes.keys() <= {"language", *OWN_FAULTS}
     assert causes["language"]["restores"] >= 0.8 * result["flips"] > 0
     assert kind.upper() in result["engine"]

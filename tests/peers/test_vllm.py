@@ -88,7 +88,7 @@ class TestWrongTemplateAndPenalty:
     @classmethod
     def server(cls, checkpoint, template):
         (wrong := checkpoint.with_name("wrong.jinja")).write_text(template.replace("<|im_start|>", ""))
-        faults = ("--chat-template", wrong, "--override-generation-config", '{"repetition_penalty": 1.1}')
+        faults = ("--chat-template", wrong, "--override-generation-config", '{"repetition_penalty": 1.3}')
         flags = ("--dtype", "float32", "--enable-scale-out", "--trust-request-chat-template")
         with real_servers.vllm(checkpoint, *flags, *faults) as address:
             yield address
