@@ -21,6 +21,7 @@ from llava_trt.engine.cache import scratch_folder
 from llava_trt.engine.manifest import Source
 from llava_trt.engine.model import Model
 from llava_trt.errors import UserError
+from llava_trt.progress import progress
 from llava_trt.requests.cases import Case, benchmark_cases, spread
 from llava_trt.requests.reading import Data
 from llava_trt.storage import expanded
@@ -109,7 +110,11 @@ class Opener:
         cases = self._task.requests.cases or benchmark_cases(self._task.questions, "llava-chat")
         pictured = [case for case in cases if case.has_images]
         files = [case.conversation().images[0] for case in spread(pictured, 2)]
-        if files and (error := server.refuses_pictures([*dict.fromkeys(files), pictures.plain()])):
+        if not files:
+            return
+        with progress("Sending the engine a picture"):
+            error = server.refuses_pictures([*dict.fromkeys(files), pictures.plain()])
+        if error:
             finding = f"{server.name} answers text, but fails on every picture that it was sent ({error})."
             if len(pictured) == len(cases):
                 raise UserError(f"{finding} See its log.")

@@ -13,7 +13,9 @@ from eval.planted_bugs import BUGS
 from llava_trt import progress as progress_module
 from llava_trt.backends.hf.language import TransformersLanguage
 from llava_trt.diagnosis.checks import examine
+from llava_trt.language.scheduler import Scheduler
 from llava_trt.progress import progress
+from tests.support import tiny
 
 
 @pytest.fixture
@@ -99,3 +101,20 @@ def test_a_long_step_is_not_silent(monkeypatch):
         advance(1)
         assert heard.wait(30)
     assert any(line.startswith("Diagnosing: ") and "Asking: 25%, about" in line for line in lines)
+
+
+def test_one_prompt_takes_at_most_ten_whole_prefills(bench, tmp_path, monkeypatch):
+    engine, lengths = bench.engine(bench.checkpoint("llava")), []
+
+    def count_submitted(language):
+        submit = language.submit
+        monkeypatch.setattr(
+            language, "submit", lambda own, asked: lengths.append(len(asked.embeds)) or submit(own, asked)
+        )
+
+    count_submitted(TransformersLanguage)
+    count_submitted(Scheduler)
+    asked = {"prompt": "the cat is a dog " * 40, "images": [tiny.picture()], "max_new_tokens": 4}
+    assert llava_trt.diagnose(engine, traces=tmp_path, **asked)["verdict"] == "match"
+    by_plain_generate = 1
+    assert 2 < sum(length > 200 for length in lengths) + by_plain_generate <= 10

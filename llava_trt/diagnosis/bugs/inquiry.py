@@ -1,7 +1,7 @@
 """Which clues the search is given, and the proof of its result on prompts that it did not use."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from random import Random
@@ -73,8 +73,8 @@ def calls_for(trials: Trials, changes: Changes, fewer: Changes, clue: Clue) -> b
 
 
 class Inquiry:
-    def __init__(self, witness: Witness, rows: list[Case], seconds: float, advance: Callable[[], None]) -> None:
-        self.witness, self.study, self.trials, self._advance = witness, witness.study, witness.trials, advance
+    def __init__(self, witness: Witness, rows: list[Case], seconds: float) -> None:
+        self.witness, self.study, self.trials = witness, witness.study, witness.trials
         self._deadline = time.monotonic() + seconds
         self.search = Search(self.trials, time.monotonic() + SEARCH_SHARE * seconds)
         flipped = [case for case in self.study.flipped if case in rows]
@@ -137,7 +137,6 @@ class Inquiry:
         """After a clue that is not reproduced, only the text can still be: it follows from the tokens alone."""
         stuck = False
         for clue in clues_in(seen, level):
-            self._advance()
             if (stuck and clue.facet != "text") or self.search.holds(clue):
                 continue
             hopeless = sum(other.facet == clue.facet for other in self._unsolved) >= MOST_UNSOLVED
@@ -190,7 +189,6 @@ class Inquiry:
         results: dict[Clue, bool] = {}
 
         def test(seen: Sighting, facets: Iterable[Facet] | None = None) -> bool:
-            self._advance()
             clues = [clue for clue in clues_in(seen, "file") if facets is None or clue.facet in facets]
             results.update({clue: self.trials.miss(proof.changes, clue).passes for clue in clues})
             return bool(clues) and all(results[clue] for clue in clues)

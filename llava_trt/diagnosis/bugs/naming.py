@@ -57,15 +57,8 @@ def _witnessed(study: Study, what: str, work: Callable[[Witness, list[Case]], Re
 
 def _search(witness: Witness, rows: list[Case], seconds: float) -> dict[str, str]:
     study, start = witness.study, time.monotonic()
-    with progress("Searching for the bug (seconds allowed)", round(seconds)) as advance:
-        shown = 0
-
-        def tick() -> None:
-            nonlocal shown
-            advance((now := min(round(time.monotonic() - start), round(seconds))) - shown)
-            shown = now
-
-        inquiry = Inquiry(witness, rows, seconds, tick)
+    with progress(f"Searching for the bug, for up to about {seconds:.0f} s"):
+        inquiry = Inquiry(witness, rows, seconds)
         proof = inquiry.run()
         bugs = _bugs(inquiry, proof) if proof.needed else []
     kept = {name for rival in inquiry.search.rivals for name in names(rival)}

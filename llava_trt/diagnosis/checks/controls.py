@@ -4,8 +4,9 @@ from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, SUBJECT_CONTROL
 from llava_trt.diagnosis.recording import language_steps
-from llava_trt.diagnosis.recording.distances import own_gap, reply_distance
+from llava_trt.diagnosis.recording.distances import logit_gap, own_gap, reply_distance
 from llava_trt.diagnosis.recording.routes import Flow
+from llava_trt.diagnosis.recording.survey import top_logprobs
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference.baseline import Baseline
 from llava_trt.wording import amount, number
@@ -24,7 +25,12 @@ def second_run(baseline: Baseline, flow: Flow) -> tuple[str, Record]:
 
 @check("the reference")
 def reference(study: Study) -> None:
-    flow = study.flows[0]
+    flow, answers = study.flows[0], study.baseline.answers
+    gap = max(
+        logit_gap(answers[one.case].top, top_logprobs(study.baseline.reply(one)["logits"])) for one in study.flows
+    )
+    evidence = f"Stage by stage, the reference's likeliest logits are {number(gap)} away from those of its answers."
+    study.found.add(None, REFERENCE_CONTROL, evidence, error=gap, floor=study.floors.logit_noise)
     name, second = second_run(study.baseline, flow)
     if name != PLAIN_CONTROL:
         study.found.skip("the reference against transformers' plain generate, which could not run this request here")
@@ -41,6 +47,10 @@ def reference(study: Study) -> None:
 def repeat(study: Study) -> None:
     flow, subjects = study.flows[0], (study.subject, study.subject.under("again"))
     budget = study.baseline.budget(flow.case)
+    earlier, alone = study.answers.get(flow.case), study.alone(flow.case)
+    if earlier and alone and own_gap(earlier, alone) == 0:
+        study.found.add(None, SUBJECT_CONTROL, "Asked twice, the engine gives the same odds.", error=0)
+        return
     if distance := reply_distance(subjects[0].reply(flow.case, budget), subjects[1].reply(flow.case, budget)):
         floor = study.floors.language(study.baseline.passage(flow).length).relative
         evidence = f"A second run of the engine {_moved(distance.relative)} the first gave."

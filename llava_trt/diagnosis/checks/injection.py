@@ -59,8 +59,9 @@ def _run(study: Study, flow: Flow, source: SideName, target: SideName) -> tuple[
         given = flow.at(_HANDED_OVER if source == "reference" else ())
         reply = study.subject.reply(case, study.baseline.budget(case), given)
         return reply, study.subject.text(case, reply)
-    if source == "engine":
-        flow = Flow(case, side, shown_before(study.subject, case, _HANDED_OVER, {}))
+    if source == "reference":
+        return study.baseline.reply(flow), Record({"text": study.baseline.answers[case].text})
+    flow = Flow(case, side, shown_before(study.subject, case, _HANDED_OVER, {}))
     sampling = study.baseline.sampling(case)
     reply = side.run(steps.reply, flow.prompt, flow.embeds, sampling)
     return reply, side.run(steps.detokenize, reply, sampling.stop)

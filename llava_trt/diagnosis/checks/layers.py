@@ -58,7 +58,7 @@ def record(baseline: Baseline, floors: Floors, flows: Sequence[Flow], visible: C
     """The reference's layers for the first control, which are all that a healthy subject needs."""
     images = [(flow, pixels) for flow in flows for pixels in flow["pixel_values"]]
     if "decoder_layers" in visible:
-        _decoder(baseline.passage(flows[0])).record(baseline.side, floors)
+        _decoder(baseline.brief(flows[0])).record(baseline.side, floors)
     if "tower_layers" in visible and images:
         _tower(*images[0]).record(baseline.side, floors)
 
@@ -102,7 +102,7 @@ def tower_layers(study: Study) -> None:
 def decoder_layers(study: Study) -> None:
     if not study.language_flows:
         return
-    first = study.baseline.passage(study.language_flows[0])
+    first = study.baseline.brief(study.language_flows[0])
     passage = study.worst_passage or first
     _check_layers(study, [_decoder(passage), _decoder(first)], study.worst_passage is not None)
 

@@ -73,7 +73,9 @@ def processed_logits(study: Study) -> None:
         return
     flow = max(flows, key=lambda flow: study.answers[flow.case].shortfall)
     sampling = study.baseline.sampling(flow.case, engine.profile.sampling)
-    run = engine.side.run(steps.sampler, flow.prompt, flow.embeds, sampling)
+    any_will_do = found.judgement == "noise" and "inputs_embeds" in study.subject.takes
+    inputs = study.baseline.brief(flow).inputs[:2] if any_will_do else (flow.prompt, flow.embeds)
+    run = engine.side.run(steps.sampler, *inputs, sampling)
     if run.ok and run["gap"] is not None:
         evidence = f"Its processed logits lie {number(run['gap'])} from a replay of its settings."
         found = study.found.add("sampling", "processed logits", evidence, error=run["gap"], floor=_floor(study))

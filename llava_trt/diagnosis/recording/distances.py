@@ -109,7 +109,7 @@ def reply_distance(first: Record, second: Record, columns: Array | slice = slice
 def from_position(reply: Record, first: int) -> Record:
     """A reply, with its logits placed at the positions from `first` on."""
     positions = range(first, first + len(reply["token_ids"]))
-    return Record({"positions": positions, "token_ids": reply["token_ids"]}, reply.tensors)
+    return Record({**reply.fields, "positions": positions}, reply.tensors)
 
 
 def parting(reference: Answer, other: Answer) -> int:

@@ -23,7 +23,7 @@ from llava_trt.wording import count, place
 MIN_STEPS = 6
 ROWS_PER_CONTROL = 24
 CONTROLS = range(2, 9)
-SHORTEST_SWEEP = 16
+SHORTEST_SWEEP, BRIEF = 16, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +128,7 @@ class Baseline:
         with progress(f"Tracing {count(len(cases), 'prompt')} through the reference", len(cases)) as advance:
             for case in cases:
                 flow = Flow(case, self.side)
-                if self.reply(flow).ok and self.passage(flow).expected.ok:
+                if flow.prompt.ok and flow.embeds.ok and self.passage(flow).expected.ok:
                     flows.append(flow)
                 advance(1)
         return flows
@@ -136,10 +136,24 @@ class Baseline:
     def error_in(self, case: Case) -> str | None:
         """Why `follow` left the case out."""
         flow = Flow(case, self.side)
-        return flow.error or self.reply(flow).error or self.passage(flow).expected.error
+        return flow.error or self.passage(flow).expected.error
 
     def reply(self, flow: Flow) -> Record:
-        return self.side.run(steps.reply, flow.prompt, flow.embeds, self.sampling(flow.case))
+        """Its passage holds the logits for each of its tokens, so that it need not be written again."""
+        passage, token_ids = self.passage(flow), list(self.answers[flow.case].token_ids)
+        first = list(passage.expected["positions"]).index(passage.last)
+        logits = passage.expected["logits"][first : first + len(token_ids)]
+        return Record(
+            {"token_ids": token_ids, "logits": logits, "positions": range(passage.last, passage.last + len(logits))}
+        )
+
+    def brief(self, flow: Flow) -> Passage:
+        """For a check that any input will serve. Another model's masks may fit only the whole prompt."""
+        if (passage := self.passage(flow)).length <= 2 * BRIEF or not self.profile.facts.described:
+            return passage
+        cut = self.side.run(steps.stretch, flow.prompt, flow.embeds, BRIEF)
+        brief = self._passage(flow.case, f"a prompt of {BRIEF} tokens", cut, cut, self._filler())
+        return brief if brief.expected.ok else passage
 
     def passage(self, flow: Flow) -> Passage:
         if flow not in self._passages:
