@@ -1,78 +1,100 @@
-"""What a diagnosis costs beside one `eval` on each side, and what it says of quantised engines.
+"""What a diagnosis costs, as a multiple of both sides answering each prompt once with `eval`.
 
-    python eval/diagnose_cost.py QUESTIONS [--model MODEL] [--limit QUESTIONS] [--output FOLDER]
+    python eval/diagnose_cost.py QUESTIONS [--limit QUESTIONS] [--only healthy llama-server] [--output FOLDER]
 
-Engines are built before the clock starts. The float32 engine's diagnosis records the traces, and the others reuse them.
+The model is SmolVLM-256M with one tile an image. The healthy engine is `onnx` in float32, built before the clock starts.
+llama-server is the build of eval/llama_build.py that is patched to send one tile. Each measurement is a fresh process
+with no traces, and gets a fresh server. Exits with 1 if a target is missed.
 """
 
 import argparse
+import logging
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from llama_build import MODEL, ONE_TILE, gguf
+from llama_server import llama_server
 from mmbench_speed import measure
 
 import llava_trt
+from llava_trt.cores import usable_cores
 
-TARGET_COST = 2.0
+TARGETS = {"healthy": 1.3, "llama-server": 2.0}
 ONNX = {"backend": "onnx", "tiling": False, "max_seq_len": 1024}
-ENGINES: dict[str, dict[str, str]] = {
-    "float32": {},
-    "int4": {"weights": "int4"},
-    "int8-tower": {"vision_weights": "int8"},
-    "both": {"weights": "int4", "vision_weights": "int8"},
-}
+# One request at a time is its fastest setting here, since its cache then holds the picture of the prompt before.
+SERVER = {"concurrency": 1}
 
 
-def build(model: str, **options: Any) -> dict[str, Any]:
-    llava_trt.load(model, **options).close()
+class FirstFinding(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.started, self.seconds = time.perf_counter(), None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.seconds is None and record.getMessage().startswith("Found so far"):
+            self.seconds = time.perf_counter() - self.started
+
+
+def build() -> dict[str, Any]:
+    llava_trt.load(MODEL, **ONNX).close()
     return {}
+
+
+def diagnose(*arguments: Any, **options: Any) -> dict[str, Any]:
+    logger = logging.getLogger("llava_trt")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(first := FirstFinding())
+    return llava_trt.diagnose(*arguments, **options) | {"first_finding": first.seconds}
 
 
 def in_fresh_process(function: Callable[..., dict[str, Any]], *arguments: Any, **options: Any) -> dict[str, Any]:
     return measure(partial(function, *arguments, **options))
 
 
+@contextmanager
+def subject(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    if name == "healthy":
+        in_fresh_process(build)
+        yield MODEL, ONNX
+        return
+    with llama_server(str(gguf("f16")), str(ONE_TILE / "llama-server"), str(gguf("mmproj")), usable_cores()) as url:
+        yield url, SERVER
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--limit", type=int, help="questions")
-    parser.add_argument("--only", nargs="+", choices=ENGINES, default=list(ENGINES))
-    parser.add_argument("--output", type=Path, help="keep the reports and the traces here")
+    parser.add_argument("--only", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--output", type=Path, help="keep the reports here")
     arguments = parser.parse_args()
-    model, data, limit, cost = arguments.model, arguments.data, arguments.limit, 0.0
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = arguments.output or Path(scratch)
-        for name in arguments.only:
-            options = ONNX | ENGINES[name]
-            in_fresh_process(build, model, **options)
-            traces = folder / "traces"
-            reused = traces.exists()
+    asked, met = {"data": arguments.data, "limit": arguments.limit}, True
+    reference = in_fresh_process(llava_trt.evaluate, MODEL, **asked, backend="hf", tiling=False)["seconds"]
+    for name in arguments.only:
+        with subject(name) as (model, options):
+            engine = in_fresh_process(llava_trt.evaluate, model, **asked, **options)["seconds"]
+        with subject(name) as (model, options), tempfile.TemporaryDirectory() as traces:
+            options = options | {"reference": MODEL, "tiling": False, "traces": traces}
             result = in_fresh_process(
-                llava_trt.diagnose, model, data, folder / name, limit=limit, traces=traces, **options
+                diagnose, model, **asked, output=arguments.output and arguments.output / name, **options
             )
-            causes = ", ".join(f"{cause['stage']} restores {cause['restores']}" for cause in result["causes"])
-            print(
-                f"{name}: {result['verdict']}, {result['flips']} of {result['rows']} rows flip; "
-                f"{causes or 'no cause'}; {result['seconds']:.0f} s{' with the traces reused' * reused}",
-                flush=True,
-            )
-            if name == "float32" and not reused:
-                sides = ONNX, {"backend": "hf", "tiling": False}
-                engine, reference = (
-                    in_fresh_process(llava_trt.evaluate, model, data, limit=limit, **side)["seconds"] for side in sides
-                )
-                cost = result["seconds"] / (engine + reference)
-                print(
-                    f"eval takes {engine:.0f} s on onnx and {reference:.0f} s on hf. "
-                    f"The diagnosis costs {cost:.2f} times their sum (target: at most {TARGET_COST:g}).",
-                    flush=True,
-                )
-    return int(cost > TARGET_COST)
+        cost, first = result["seconds"] / (engine + reference), result["first_finding"]
+        met &= cost <= TARGETS[name]
+        print(
+            *result["summary"],
+            f"{name}: eval takes {engine:.0f} s, and {reference:.0f} s on hf. The diagnosis takes {result['seconds']:.0f} s"
+            + (f", with a first finding after {first:.0f} s" if first else "")
+            + f". That is {cost:.2f} times their sum (target: at most {TARGETS[name]:g}).\n",
+            sep="\n",
+            flush=True,
+        )
+    return int(not met)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Builds, self-checks and diagnoses a model of LLaVA-1.5-7B's size, and records the time and peak memory of each step.
 
-python eval/full_size.py [--scratch FOLDER] [--text-only | --calibrate LAYERS] [--json]
+python eval/full_size.py [--scratch FOLDER] [--calibrate LAYERS | --engine FOLDER] [--json]
 
 The checkpoint is in LLaVA's original format, with that model's config and random float16 weights. It needs Linux, about
 32 GB of disk, which is given back, and 22 GiB of memory. Exits with 1 if a step fails or passes that.
@@ -127,26 +127,19 @@ def build(checkpoint: Path, engine: Path, *chosen: object) -> Step:
     return Step(f"build --weights {chosen[1]}", seconds, peak, passed, check["summary"])
 
 
-def diagnose(engine: Path, image: Path | None) -> Step:
+def diagnose(engine: Path, scratch: Path) -> Step:
     """Quantising is the only fault."""
-    question = (
-        "--prompt",
-        "What is in this picture?",
-        "--max-new-tokens",
-        NEW_TOKENS,
-        *(("--image", image) if image else ()),
-    )
-    flags = ("--search-seconds", 0, "-o", engine.with_name("report"), "--json")
+    (image := scratch / "picture.png").write_bytes(tiny.picture(size=(640, 480)))
+    question = ("--prompt", "What is in this picture?", "--image", image, "--max-new-tokens", NEW_TOKENS)
+    flags = ("--search-seconds", 0, "-o", scratch / "report", "--json")
     seconds, peak, status, output, note = measure("diagnose", engine, *question, *flags)
     result = json.loads(output) if output else {"causes": [], "summary": [note]}
     passed = status == 1 and [cause["stage"] for cause in result["causes"]] == ["language"] and peak < LIMIT_GIB
     return Step("diagnose", seconds, peak, passed, " ".join(result["summary"]))
 
 
-def run(scratch: Path, layers: int | None, text_only: bool) -> list[Step]:
-    checkpoint, engine, image = scratch / "checkpoint", scratch / "engine", scratch / "picture.png"
-    os.environ["LLAVA_TRT_CACHE"] = str(scratch / "cache")
-    image.write_bytes(tiny.picture(size=(640, 480)))
+def run(scratch: Path, layers: int | None) -> list[Step]:
+    checkpoint, engine = scratch / "checkpoint", scratch / "engine"
     print("Writing a random checkpoint...", file=sys.stderr, flush=True)
     # In a process of its own, because a child's peak memory starts from its parent's.
     with ProcessPoolExecutor(1, get_context("spawn")) as writer:
@@ -157,21 +150,22 @@ def run(scratch: Path, layers: int | None, text_only: bool) -> list[Step]:
             "\n".join(json.dumps({"prompt": " ".join(row)}) for row in words)
         )
         return [build(checkpoint, engine, "--weights", "int4", "--calibrate", data, "--max-new-tokens", NEW_TOKENS)]
-    return [build(checkpoint, engine, "--weights", "int8"), diagnose(engine, None if text_only else image)]
+    return [build(checkpoint, engine, "--weights", "int8"), diagnose(engine, scratch)]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--scratch", type=Path, help="where the files go; default: the temporary folder")
     either = parser.add_mutually_exclusive_group()
-    either.add_argument("--text-only", action="store_true", help="diagnose without the image's 576 tokens")
+    either.add_argument("--engine", type=Path, metavar="FOLDER", help="only diagnose this quantised engine")
     either.add_argument("--calibrate", type=int, metavar="LAYERS", help="only calibrate a decoder cut to this depth")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-        if (free := shutil.disk_usage(scratch).free) < 32e9:
+        os.environ["LLAVA_TRT_CACHE"] = str(Path(scratch, "cache"))
+        if (free := shutil.disk_usage(scratch).free) < 32e9 and not options.engine:
             parser.error(f"{scratch} has {free / 1e9:.0f} GB free, and this needs 32. Give --scratch another folder.")
-        steps = run(Path(scratch), options.calibrate, options.text_only)
+        steps = [diagnose(options.engine, Path(scratch))] if options.engine else run(Path(scratch), options.calibrate)
     machine = {"cores": os.cpu_count(), "memory_gib": round(psutil.virtual_memory().total / GIB, 1)}
     if options.json:
         print(json.dumps({**machine, "steps": list(map(asdict, steps))}))

@@ -15,20 +15,32 @@ SECONDS_BETWEEN_LINES = 8
 
 Advance = Callable[[int], None]
 Display = Callable[[str, int | None], AbstractContextManager[Advance]]
-_display: ContextVar[Display | None] = ContextVar("display", default=None)
+_outermost: ContextVar[tuple[Display, Advance] | None] = ContextVar("outermost", default=None)
 
 
 @contextmanager
-def progress(label: str, total: int | None = None, announced: bool = True) -> Iterator[Advance]:
-    """Show a task while the block runs. Call the yielded function with each amount of work done."""
+def progress(label: str, total: int | None = None, announced: bool = True, counts: bool = False) -> Iterator[Advance]:
+    """Show a task while the block runs. Call the yielded function with each amount of work done.
+
+    With `counts`, that work advances the outermost task too.
+    """
     one_line = " ".join(label.split())  # It may hold a model's name or a file's.
     with ExitStack() as stack:
-        if (display := _display.get()) is None:
-            _display.set(display := stack.enter_context(_bars() if sys.stderr.isatty() else _lines()))
-            stack.callback(_display.set, None)
+        outer = _outermost.get()
+        display = outer[0] if outer else stack.enter_context(_bars() if sys.stderr.isatty() else _lines())
         if announced and not sys.stderr.isatty():
             print(f"{one_line}...", file=sys.stderr, flush=True)
-        yield stack.enter_context(display(one_line, total))
+        own = stack.enter_context(display(one_line, total))
+        if not outer:
+            _outermost.set((display, own))
+            stack.callback(_outermost.set, None)
+
+        def advance(amount: int) -> None:
+            own(amount)
+            if outer and counts:
+                outer[1](amount)
+
+        yield advance
 
 
 @contextmanager

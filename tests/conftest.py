@@ -33,7 +33,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def real_search():
     """Hundreds of tests plant a fault, and searching for each would take an hour. Ask for `searching` to have it."""
-    from llava_trt.diagnosis.bugs import naming
+    from llava_trt.diagnosis.explain import naming
 
     with pytest.MonkeyPatch.context() as patch:
         real = naming.name_bugs
@@ -43,7 +43,7 @@ def real_search():
 
 @pytest.fixture
 def searching(real_search, monkeypatch):
-    monkeypatch.setattr("llava_trt.diagnosis.bugs.naming.name_bugs", real_search)
+    monkeypatch.setattr("llava_trt.diagnosis.explain.naming.name_bugs", real_search)
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,7 @@ from llava_trt.diagnosis.report.junit import junit
 from llava_trt.diagnosis.report.markdown import markdown
 from llava_trt.diagnosis.report.page import render
 from llava_trt.diagnosis.report.summary import result
-from llava_trt.diagnosis.run import Rounds, run
+from llava_trt.diagnosis.run import Rounds, expected_work, run
 from llava_trt.diagnosis.task import read_task
 from llava_trt.diagnosis.verdict import judge
 from llava_trt.engine.model import Model, PromptInput
@@ -68,7 +68,7 @@ def diagnose(
     with ExitStack() as stack:
         if output is not None:
             stack.enter_context(claim_folder(expanded(output)))
-        stack.enter_context(progress("Diagnosing", announced=False))
+        stack.enter_context(progress("Diagnosing", expected_work(task), announced=False))
         opener = Opener(arguments, task, stack)
         if arguments.settings.record_only:
             return record_only(opener, arguments)

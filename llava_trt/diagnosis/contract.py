@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from llava_trt.diagnosis.arguments import Location, sort_arguments
+from llava_trt.diagnosis.explore import pictures
 from llava_trt.diagnosis.opening import Opener
 from llava_trt.diagnosis.recording import language_steps
 from llava_trt.diagnosis.recording.failures import Slip
 from llava_trt.diagnosis.recording.routes import PER_IMAGE, Flow, Values
 from llava_trt.diagnosis.recording.traces import Record
-from llava_trt.diagnosis.reference import pictures
 from llava_trt.diagnosis.stages import INPUT_POINTS, upstream
 from llava_trt.diagnosis.subjects.protocol import INNER_VALUES, REPLY_VALUES, Subject
 from llava_trt.diagnosis.subjects.runner import Runner

@@ -1,5 +1,6 @@
 """Everything that a diagnosis measures. It is saved as it is, and judged afterwards without any model."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -52,10 +53,19 @@ class Check(Saved):
         return self.decisive and self.judgement != "noise"
 
     @property
+    def is_fault(self) -> bool:
+        return bool(self.stage) and self.decisive and self.judgement == "fault"
+
+    @property
     def judgement(self) -> Judgement:
         if self.floor is None:
             return "fault" if self.error else "noise"
         return self.floor.judge_multiples(self.multiples or [self.floor.multiple(self.error)], self.worst_row)
+
+
+def blames(checks: Iterable[Check], *stages: Stage) -> bool:
+    """Whether one of the checks found a fault in a span that holds one of the stages."""
+    return any(check.is_fault and not set(stages).isdisjoint(check.stages) for check in checks)
 
 
 class Curve(Saved):
@@ -285,7 +295,10 @@ class Measurements(Saved):
 
     @property
     def faults(self) -> list[Check]:
-        return [check for check in self.checks if check.stage and check.unsettled and check.judgement == "fault"]
+        return [check for check in self.checks if check.is_fault]
+
+    def blames(self, *stages: Stage) -> bool:
+        return blames(self.checks, *stages)
 
     def skip(self, what: str, essential: bool = False) -> None:
         if what not in self.not_checked:

@@ -5,11 +5,11 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from llava_trt.diagnosis.arguments import Arguments
+from llava_trt.diagnosis.explore import pictures
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.recheck import Recheck
 from llava_trt.diagnosis.recording.sides import Holder
 from llava_trt.diagnosis.recording.traces import Store
-from llava_trt.diagnosis.reference import pictures
 from llava_trt.diagnosis.reference.checkpoint import Reference, find_source, open_reference
 from llava_trt.diagnosis.subjects.overlap import overlap
 from llava_trt.diagnosis.subjects.pipeline import PipelineSubject

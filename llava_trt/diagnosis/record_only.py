@@ -8,10 +8,10 @@ from llava_trt.diagnosis.arguments import Arguments
 from llava_trt.diagnosis.checks.examine import record_reference
 from llava_trt.diagnosis.checks.picture_settings import with_resizer
 from llava_trt.diagnosis.checks.weights import reference_fingerprints
+from llava_trt.diagnosis.explore import probes
 from llava_trt.diagnosis.opening import Opener
 from llava_trt.diagnosis.recording.profile import Precision
-from llava_trt.diagnosis.reference import probes
-from llava_trt.diagnosis.reference.baseline import Baseline
+from llava_trt.diagnosis.reference.baseline import Baseline, probe_answers
 from llava_trt.diagnosis.reference.checkpoint import SHARED_OPTIONS
 from llava_trt.diagnosis.subjects.overlap import overlap
 from llava_trt.diagnosis.subjects.protocol import SHOWABLE
@@ -62,8 +62,7 @@ def record_only(opener: Opener, arguments: Arguments) -> dict[str, Any]:
         _, floors, _ = record_reference(baseline, precision, options.sweep, visible)
         if "image_embeds" in visible:
             floors.of_span("image_embeds", visible - {"tower_output"})
-        probes.noise_floor(reference, floors)
-    for case in [*baseline.cases, *probes.standard(reference)]:
+    for case in [*baseline.cases, *probe_answers(reference.side, probes.standard(reference.profile.reads_images))]:
         reference.prompt_of(case)
     reference_fingerprints(reference)
     # A diagnosis can do without traces that it could not keep. Here they are the whole result.

@@ -5,13 +5,14 @@ from contextlib import suppress
 
 from llava_trt.diagnosis.arguments import Arguments
 from llava_trt.diagnosis.checks.dtype import doubt_assumed_rounding, find_precision
-from llava_trt.diagnosis.checks.examine import close_study, examine
+from llava_trt.diagnosis.checks.examine import all_checks, close_study, examine
 from llava_trt.diagnosis.checks.first_look import first_look
 from llava_trt.diagnosis.checks.picture_settings import with_same_settings
+from llava_trt.diagnosis.explain.costs import count_reproduced, count_restored
 from llava_trt.diagnosis.explain.quantised import explain_quantising
-from llava_trt.diagnosis.explain.swaps import count_costs
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.opening import Opened
+from llava_trt.diagnosis.reference.baseline import CONTROLS
 from llava_trt.diagnosis.stages import TABLE, Stage
 from llava_trt.diagnosis.verdict import judge
 from llava_trt.errors import UserError
@@ -23,6 +24,12 @@ logger = logging.getLogger(__name__)
 
 SAMPLE, MANY = 2, 24
 """Of more than MANY prompts, SAMPLE are examined first."""
+
+
+def expected_work(data: Data) -> int:
+    """Roughly, in replies: each side's to every prompt, and for each round its checks and its controls."""
+    prompts = len(data.requests.cases) or sum(len(question.rows) for question in data.questions)
+    return 2 * prompts + (sum(map(len, all_checks().values())) + CONTROLS[-1]) * (1 + (prompts > MANY))
 
 
 class Rounds:
@@ -81,16 +88,18 @@ def run(
     if assumed:
         doubt_assumed_rounding(found, assumed)
 
-    count_costs(study, judge(found))
+    judged = judge(found)
+    count_restored(study, judged)
     close_study(study)
     known = {"language"} if explain_quantising(study, data.name, settings) else set()
-    judged = judge(found)
-    if settings.search_seconds and (judged.unexplained or any(cause.stage not in known for cause in judged.causes)):
-        from llava_trt.diagnosis.bugs.naming import name_bugs  # It imports torch, which traces can do without.
+    files, unknown = {}, judge(found).unexplained or any(cause.stage not in known for cause in judged.causes)
+    if settings.search_seconds and unknown:
+        from llava_trt.diagnosis.explain.naming import name_bugs  # It imports torch, which traces can do without.
 
-        return found, name_bugs(study, settings.search_seconds)
-    if settings.sweep and precision.dtype != "float32" and not judged.causes:
-        from llava_trt.diagnosis.bugs.naming import name_faint_bugs
+        files = name_bugs(study, settings.search_seconds)
+    elif settings.sweep and precision.dtype != "float32" and not judged.causes:
+        from llava_trt.diagnosis.explain.naming import name_faint_bugs
 
         name_faint_bugs(study)
-    return found, {}
+    count_reproduced(study, judged.causes)
+    return found, files

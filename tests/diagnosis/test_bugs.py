@@ -12,7 +12,7 @@ from eval.bug_cases import cases
 from eval.bug_server import serving
 from eval.planted_bugs import BUGS
 from llava_trt import diagnose
-from llava_trt.diagnosis.bugs import search
+from llava_trt.diagnosis.explain import search
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.report import summary
 from llava_trt.diagnosis.verdict import judge

@@ -2,8 +2,9 @@
 
 import pytest
 
-from eval.faults import HEALTHY, PASSES, named, run_fault, run_healthy
+from eval.faults import HEALTHY, PASSES, named, run_fault, run_healthy, run_served
 from eval.planted import FAULTS
+from llava_trt.diagnosis.checks import examine
 from llava_trt.diagnosis.stages import STAGES
 from tests.support.tiers import quick_only
 
@@ -79,3 +80,24 @@ def test_a_healthy_candidate_raises_no_alarm(bench, recipe, kind):
     assert result["verdict"] in (("match",) if kind == "onnx float32" else PASSES), result["summary"]
     assert result["causes"] == []
     assert ("storage only" in result["engine"]) == ("storage only" in kind)
+
+
+IN_ANY_ORDER = ["int4 decoder", "one bad tower layer", "double BOS", *(name for name in FAULTS if "penalty" in name)]
+
+
+@pytest.mark.parametrize("served", [False, True])
+@pytest.mark.parametrize("name", quick_only(IN_ANY_ORDER, IN_ANY_ORDER[:1]))
+def test_no_check_depends_on_anothers_having_run(bench, monkeypatch, name, served):
+    def findings():
+        planted = FAULTS[name].plant(bench)
+        result = run_served(bench, planted) if served else bench.diagnose(planted)
+        sentences = [
+            (cause["stages"], sorted(cause["evidence"].removesuffix(".").split(". "))) for cause in result["causes"]
+        ]
+        return sentences, result["stages"], result["unexplained"]
+
+    usual = findings()
+    backwards = {label: checks[::-1] for label, checks in reversed(examine.all_checks().items())}
+    monkeypatch.setattr(examine, "all_checks", lambda: backwards)
+    assert findings() == usual
+    assert usual[0]

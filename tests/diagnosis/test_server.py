@@ -12,7 +12,7 @@ from eval.faults import named, run_served, served_mark
 from eval.planted import FAULTS
 from llava_trt.backends.onnx.runner import OnnxRunner
 from llava_trt.client.server import Server
-from llava_trt.diagnosis.reference import pictures, probes
+from llava_trt.diagnosis.explore import pictures, probes
 from llava_trt.vision.pixels import ImageFile
 from tests.server.support import serving
 from tests.stand_ins.servers import stand_in_server

@@ -92,15 +92,15 @@ def test_a_long_step_is_not_silent(monkeypatch):
 
     def listen(text, **_):
         lines.append(text)
-        if "25%" in text:
+        if "10%" in text:
             heard.set()
 
     monkeypatch.setattr(progress_module, "SECONDS_BETWEEN_LINES", 0.01)
     monkeypatch.setattr(progress_module, "print", listen, raising=False)
-    with progress("Diagnosing"), progress("Asking", 4) as advance:
+    with progress("Diagnosing", 10), progress("Asking", 4, counts=True) as advance:
         advance(1)
         assert heard.wait(30)
-    assert any(line.startswith("Diagnosing: ") and "Asking: 25%, about" in line for line in lines)
+    assert any(line.startswith("Diagnosing: 10%, about") and "Asking: 25%, about" in line for line in lines)
 
 
 def test_one_prompt_takes_at_most_ten_whole_prefills(bench, tmp_path, monkeypatch):

@@ -4,9 +4,10 @@ import math
 
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.explore import pictures, probes
 from llava_trt.diagnosis.recording.distances import own_gap
 from llava_trt.diagnosis.recording.survey import Answer
-from llava_trt.diagnosis.reference import pictures, probes
+from llava_trt.diagnosis.reference.baseline import probe_answers
 from llava_trt.diagnosis.stages import IMAGE_STAGES, in_order
 from llava_trt.diagnosis.subjects.runner import Runner
 from llava_trt.numerics.floor import FAULT_MULTIPLE, NoiseFloor
@@ -30,9 +31,9 @@ def image_files(study: Study) -> None:
         return
     repeat = gap_between(drawing, ask(study.subject, pictures.plain(), "again"))
     # The same pixels leave no room for rounding, so here the floor is what a repeat shows.
-    floor = NoiseFloor(0, max(study.probe_floor.value / FAULT_MULTIPLE, study.probe_floor.minimum))
+    floor = NoiseFloor(0, max(study.floors.top_gap.value / FAULT_MULTIPLE, study.floors.top_gap.minimum))
     if floor.judge(repeat) != "noise":
-        floor = study.probe_floor
+        floor = study.floors.top_gap
     if floor.judge(repeat) != "noise" or not _reference_tells_apart(study, pictures.flat(), floor):
         study.found.skip("ignored images, EXIF rotation and transparency, which the probes cannot tell from noise")
     elif floor.judge(gap_between(flat, drawing)) == "noise":
@@ -44,8 +45,8 @@ def image_files(study: Study) -> None:
     elif not _reuses_images(study, drawing, floor):
         for disguised, plain in pictures.disguises(study.subject.drops_alpha):
             _compare(study, disguised, plain, floor)
-        if study.flipped or any(check.unsettled for check in study.found.checks):
-            _compare(study, *pictures.compressed(), study.probe_floor)
+        if study.rows_differ:
+            _compare(study, *pictures.compressed(), study.floors.top_gap)
 
 
 def _reuses_images(study: Study, drawing: Replies, floor: NoiseFloor) -> bool:
@@ -86,7 +87,7 @@ def _compare(study: Study, disguised: ImageFile, plain: ImageFile, floor: NoiseF
 
 def _reference_tells_apart(study: Study, other: ImageFile, floor: NoiseFloor) -> bool:
     groups = probes.about(other), probes.about(pictures.plain())
-    known = probes.answers(study.reference.side, [case for group in groups for case in group])
+    known = probe_answers(study.reference.side, [case for group in groups for case in group])
     return bool(known) and floor.judge(gap_between(*([known[case] for case in group] for group in groups))) == "fault"
 
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from llava_trt.diagnosis.checks.study import expected_answer
+from llava_trt.diagnosis.explore import pictures, probes
 from llava_trt.diagnosis.measurements import CHOSEN_TOKENS, Measurements
 from llava_trt.diagnosis.recording import language_steps
 from llava_trt.diagnosis.recording.distances import answer_gap
 from llava_trt.diagnosis.recording.profile import Precision
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.survey import TOP, greedy
-from llava_trt.diagnosis.reference import pictures, probes
+from llava_trt.diagnosis.reference.baseline import probe_answers
 from llava_trt.diagnosis.subjects.runner import Runner
 from llava_trt.errors import validated
 from llava_trt.numerics.floor import NOISE_MULTIPLE
@@ -64,7 +65,7 @@ def _dtypes_shown(subject: Runner, cases: Sequence[Case]) -> dict[str, DType]:
 def odds_gap(subject: Runner, cases: Sequence[Case]) -> float:
     """From the reference's odds for the subject's own tokens. Infinite if the two cannot be compared."""
     gaps = []
-    for case, own in probes.answers(subject.reference.side, cases).items():
+    for case, own in probe_answers(subject.reference.side, cases).items():
         got = subject.answer(case, probes.NEW_TOKENS)
         expected = got and not got.error and expected_answer(subject, case, probes.NEW_TOKENS, own, ["input_ids"])
         if got and expected and got.prompt_tokens in (None, expected.prompt_tokens):

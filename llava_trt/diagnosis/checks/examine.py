@@ -1,4 +1,4 @@
-"""The checks, in order. It goes on after a finding, since faults come in pairs."""
+"""The checks, the cheapest first. It goes on after a finding, since faults come in pairs."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,14 +21,14 @@ from llava_trt.diagnosis.checks import (
     text,
     weights,
 )
-from llava_trt.diagnosis.checks.needs import Declared, list_gaps, run_checks
+from llava_trt.diagnosis.checks.needs import Declared, list_gaps
 from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.explore import pictures, probes
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.options import DiagnoseOptions
 from llava_trt.diagnosis.recording.profile import Precision
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.survey import Answer
-from llava_trt.diagnosis.reference import pictures, probes
 from llava_trt.diagnosis.reference.baseline import Baseline, Passage
 from llava_trt.diagnosis.reference.floors import SAMPLE, Floors
 from llava_trt.diagnosis.stages import IMAGE_STAGES, INPUT_POINTS, STAGES
@@ -43,7 +43,7 @@ from llava_trt.wording import count
 _TENSORS = {*INPUT_POINTS, "logits"} - {"input_ids"}
 
 
-def _checks() -> dict[str, Sequence[Declared]]:
+def all_checks() -> dict[str, Sequence[Declared]]:
     return {
         "Comparing configs and weights": (declared.config, declared.settings, weights.weights),
         "Comparing each stage's output": (
@@ -75,7 +75,7 @@ def record_reference(
     baseline: Baseline, precision: Precision, sweep: bool, visible: frozenset[str]
 ) -> tuple[list[Flow], Floors, list[Passage]]:
     """All that the diagnosis of a healthy subject needs of the reference, in one visit."""
-    flows = baseline.follow(baseline.controls if visible & _TENSORS else baseline.controls[:SAMPLE])
+    flows = baseline.follow(baseline.controls if visible & _TENSORS else baseline.controls[:SAMPLE], visible)
     if not flows:
         baseline.side.holder.get()  # If it cannot run here, this says why.
         error = baseline.error_in(baseline.controls[0])
@@ -128,7 +128,7 @@ def examine(
     by_stage = chosen if subject.visible & _TENSORS else []
     followed = {flow.case for flow in flows}
     if more := [case for case in dict.fromkeys([*by_stage, *suspects]) if case not in followed]:
-        flows += baseline.follow(more)
+        flows += baseline.follow(more, subject.visible)
     followed = {flow.case for flow in flows} | set(chosen).difference(by_stage)
     found.followed = [
         case.index for case in dict.fromkeys([*(flow.case for flow in flows), *chosen]) if case in followed
@@ -140,12 +140,17 @@ def examine(
         found.absent += IMAGE_STAGES
 
     looked_into = [case for case in flipped if case in followed]
-    study = Study(reference, subject, found, baseline, floors, answers, looked_into, flows, sweep, by_text, scorer)
-    for label, checks in _checks().items():
-        with progress(label):
+    differ = bool(flipped) or any(check.unsettled for check in found.checks)
+    study = Study(
+        reference, subject, found, baseline, floors, answers, looked_into, flows, sweep, by_text, scorer, differ
+    )
+    tensors.find_joined_projector(study)
+    for label, checks in all_checks().items():
+        with progress(label, len(checks), counts=True) as advance:
             for one in checks:
-                run_checks(study, [one])
+                one(study)
                 announce()
+                advance(1)
     if reference.profile.reads_images and not any(flow.case.has_images for flow in flows):
         _check_own_picture(study, options)
     if options.allow_kl is not None:
@@ -175,9 +180,11 @@ def _check_own_picture(study: Study, options: DiagnoseOptions) -> None:
     if wanted and "requests" in subject.takes and "inputs_embeds" in subject.shows:
         with suppress(UserError):  # The reference cannot run here, or the picture does not fit.
             baseline = Baseline(study.reference, probes.about(pictures.plain())[:1], options, study.baseline.limit)
-            flows = baseline.follow(baseline.cases)
+            flows = baseline.follow(baseline.cases, subject.visible)
             floors = Floors(baseline, flows, study.floors.precision)
-            run_checks(replace(study, baseline=baseline, floors=floors, flows=flows), (inputs.images, tensors.tensors))
+            pictured = replace(study, baseline=baseline, floors=floors, flows=flows)
+            for one in (tensors.find_joined_projector, inputs.images, tensors.tensors):
+                one(pictured)
             return found.note("No prompt that was compared has a picture, so the image stages got one of our own.")
     asked_about_ours = "odds" in subject.shows and "requests" in subject.takes
     essential = found.needs_pictures and not asked_about_ours
@@ -197,7 +204,7 @@ def _sweeps_by_text(subject: Runner) -> bool:
 def _survey(subject: Runner, baseline: Baseline) -> dict[Case, Answer]:
     """Of every row, since a row that only one side takes is a difference."""
     cases, answers = [case for case, answer in baseline.answers.items() if not answer.crashed], {}
-    with progress("Asking the engine", len(cases)) as advance:
+    with progress("Asking the engine", len(cases), counts=True) as advance:
         for case, answer in zip(cases, subject.survey(cases, baseline.budget), strict=True):
             if answer is not None:
                 answers[case] = answer

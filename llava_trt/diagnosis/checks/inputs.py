@@ -6,12 +6,12 @@ import numpy as np
 
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.explore import pictures, probes
 from llava_trt.diagnosis.recording import input_steps
 from llava_trt.diagnosis.recording.distances import pixel_gaps
 from llava_trt.diagnosis.recording.sides import Side
 from llava_trt.diagnosis.recording.sketch import PIXEL_TOLERANCE
 from llava_trt.diagnosis.recording.traces import Record
-from llava_trt.diagnosis.reference import pictures, probes
 from llava_trt.diagnosis.stages import LINKS, STAGE_OF, span_of
 from llava_trt.wording import count, number, place, share
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
@@ -40,34 +41,58 @@ class Reading:
         return self.distance.worst_row if self.distance else math.inf
 
 
+class _Compared(NamedTuple):
+    checks: list[Check]
+    curves: list[Curve]
+    furthest: Passage | None = None
+    """The passage on which prefill is furthest off, if that is beyond the noise."""
+
+
 @check("the logits", "shows logits or odds", essential=True, by_span=True)
 def logits(study: Study) -> None:
+    compared = study.once(_compare)
+    study.found.checks += compared.checks
+    study.found.curves += compared.curves
+
+
+def furthest_passage(study: Study) -> Passage | None:
+    return study.once(_compare).furthest
+
+
+def _compare(study: Study) -> _Compared:
     if "logits" not in study.subject.shows or not (passages := _passages(study)):
-        return
+        return _Compared([], [])
     if "prompt_logits" not in study.subject.shows:
         study.lacks("logits inside the prompt", "shows prompt_logits")
     runs = _run(study, passages)
-    _check_forcing(study, runs)
+    checks, furthest = _check_forcing(study, runs), None
     readings = {passage: _read(study, passage, *run) for passage, run in runs.items()}
     rows = [passage for passage in readings if passage not in study.sweep]
     if not rows:
         study.found.skip("the logits, which the engine showed for no prompt", essential=True)
-        return
+        return _Compared(checks, [])
     with_tower = "vision" in span_of("logits", study.subject.visible)
     floor = study.floors.language(max(passage.length for passage in rows), with_tower=with_tower)
     for path in PATHS:
-        found = [readings[passage][path] for passage in rows if path in readings[passage]]
-        if not found:
+        if found := [readings[passage][path] for passage in rows if path in readings[passage]]:
+            checks.append(_with_span(study, _measure(study, path, "logits", found, floor), furthest is not None))
+            if checks[-1].unsettled and path == "prefill":
+                furthest = max(found, key=lambda reading: reading.relative).passage
+        else:
             study.found.skip(f"{path}, as no reply has a second token to compare", "requests" in study.subject.takes)
-        elif _add(study, path, found, floor).judgement != "noise" and path == "prefill":
-            study.worst_passage = max(found, key=lambda reading: reading.relative).passage
-        swept = [readings[passage][path] for passage in study.sweep if path in readings[passage]]
-        if (worst := _check_sweep(study, path, swept)) and path == "prefill":
-            study.worst_passage = study.worst_passage or worst
-    _draw(study, "KL by position", [readings[passage] for passage in rows], study.floors.samples, POSITION_BINS)
+        if swept := [readings[passage][path] for passage in study.sweep if path in readings[passage]]:
+            by_length, passage = _check_sweep(study, path, swept)
+            checks.append(by_length)
+            if by_length.unsettled and path == "prefill":
+                furthest = furthest or passage
+    curves = [_curve("KL by position", [readings[passage] for passage in rows], study.floors.samples, POSITION_BINS)]
     if study.sweep:
-        floors = filter(None, map(study.floors.of_passage, study.sweep))
-        _draw(study, "KL by position, in the sweep", [readings[passage] for passage in study.sweep], floors, SWEEP_BINS)
+        floors, in_sweep = (
+            filter(None, map(study.floors.of_passage, study.sweep)),
+            map(readings.__getitem__, study.sweep),
+        )
+        curves.append(_curve("KL by position, in the sweep", list(in_sweep), floors, SWEEP_BINS))
+    return _Compared(checks, curves, furthest)
 
 
 def _passages(study: Study) -> list[Passage]:
@@ -155,22 +180,18 @@ def _measure(study: Study, path: Stage, name: str, readings: Sequence[Reading], 
     return Check(stage=path, name=name, evidence=evidence, figures=figures, fix=fix, **judged)
 
 
-def _add(study: Study, path: Stage, readings: Sequence[Reading], floor: Floor) -> Check:
+def _with_span(study: Study, found: Check, prefill_drifts: bool) -> Check:
     """Whatever the subject hides before its language model is judged with the prefill."""
-    found = _measure(study, path, "logits", readings, floor)
     hidden = [stage for stage in span_of("logits", study.subject.visible) if stage not in study.found.absent]
     if not found.unsettled:
-        found.span = in_order([path, *(within_rounding(tuple(hidden)) if path == "prefill" else ())])
-    elif hidden != ["language"] and (path == "prefill" or study.worst_passage):
+        found.span = in_order([*found.stages, *(within_rounding(tuple(hidden)) if found.stage == "prefill" else ())])
+    elif hidden != ["language"] and (found.stage == "prefill" or prefill_drifts):
         found.stage, found.span = "language", in_order([*hidden, *PATHS])
-    study.found.checks.append(found)
     return found
 
 
-def _check_sweep(study: Study, path: Stage, readings: Sequence[Reading]) -> Passage | None:
+def _check_sweep(study: Study, path: Stage, readings: Sequence[Reading]) -> tuple[Check, Passage]:
     """Each length has its own floor. The shortest length with the gravest result speaks for the sweep."""
-    if not readings:
-        return None
     checks = []
     for reading in readings:
         floor = study.floors.language(reading.passage.length, study.floors.of_passage(reading.passage))
@@ -187,26 +208,27 @@ def _check_sweep(study: Study, path: Stage, readings: Sequence[Reading]) -> Pass
     if at and found.judgement != "noise":
         found.evidence += f" At {readings[at - 1].passage.length:,} they agree."
         found.fix = found.fix or "Look at what changes with length: RoPE, masks, chunked prefill and cache blocks."
-    study.found.checks.append(found)
-    return None if found.judgement == "noise" else passage
+    return found, passage
 
 
-def _check_forcing(study: Study, runs: dict[Passage, tuple[Record | None, Record]]) -> None:
-    if "forced_ids" in study.subject.takes:
-        decoded = {passage: run[1]["token_ids"] for passage, run in runs.items() if run[1].ok}
-        dropped = [passage for passage, tokens in decoded.items() if tokens != passage.token_ids]
-        evidence = "Forced tokens come out as they were given."
-        if dropped:
-            evidence = f"Forced to emit {dropped[0].token_ids[:6]}, the engine emits {decoded[dropped[0]][:6]}."
-        if decoded:
-            study.found.add("sampling", "forced tokens", evidence, error=len(dropped), decisive=bool(dropped))
+def _check_forcing(study: Study, runs: dict[Passage, tuple[Record | None, Record]]) -> list[Check]:
+    decoded = {passage: run[1]["token_ids"] for passage, run in runs.items() if run[1].ok}
+    if "forced_ids" not in study.subject.takes or not decoded:
+        return []
+    dropped = [passage for passage, tokens in decoded.items() if tokens != passage.token_ids]
+    evidence = "Forced tokens come out as they were given."
+    if dropped:
+        evidence = f"Forced to emit {dropped[0].token_ids[:6]}, the engine emits {decoded[dropped[0]][:6]}."
+    return [
+        Check(stage="sampling", name="forced tokens", evidence=evidence, error=len(dropped), decisive=bool(dropped))
+    ]
 
 
 @check("the chosen tokens", "shows output_ids", unless="shows logits or odds", by_span=True)
 def tokens(study: Study) -> None:
     """With no logits to compare, the engine's tokens are put through the reference."""
     runs = _run(study, _passages(study))
-    _check_forcing(study, runs)
+    study.found.checks += _check_forcing(study, runs)
     if "forced_ids" in study.subject.takes or not runs:
         return
     shortfalls = []
@@ -226,9 +248,7 @@ def tokens(study: Study) -> None:
         found.span = in_order([*hidden, *PATHS, "sampling"])
 
 
-def _draw(
-    study: Study, title: str, readings: Sequence[dict[Stage, Reading]], floors: Iterable[LogitDistance], bins: int
-) -> None:
+def _curve(title: str, readings: Sequence[dict[Stage, Reading]], floors: Iterable[LogitDistance], bins: int) -> Curve:
     width = -(-max(paths["prefill"].passage.length for paths in readings) // bins)
 
     def binned(distances: Iterable[LogitDistance | None], least: float = 0) -> list[tuple[int, float]]:
@@ -240,4 +260,4 @@ def _draw(
 
     series = {str(path): binned(paths[path].distance for paths in readings if path in paths) for path in PATHS}
     floor = binned(floors, MIN_KL)
-    study.found.curves.append(Curve(title=title, x_label="position", y_label="mean KL", series=series, floor=floor))
+    return Curve(title=title, x_label="position", y_label="mean KL", series=series, floor=floor)

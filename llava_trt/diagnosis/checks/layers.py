@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from llava_trt.diagnosis.checks import declared, language, tensors, weights
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.measurements import Curve
@@ -63,8 +64,9 @@ def record(baseline: Baseline, floors: Floors, flows: Sequence[Flow], visible: C
         _tower(*images[0]).record(baseline.side, floors)
 
 
-def _drifts(study: Study, stage: Stage) -> bool:
-    return any(found.stage and found.unsettled and stage in found.stages for found in study.found.checks)
+def _tower_drifts(study: Study) -> bool:
+    findings = [found for one in (declared.config, weights.weights, tensors.tensors) for found in one(study)]
+    return any(found.stage and found.unsettled and "vision" in found.stages for found in findings)
 
 
 @check("the tower's layers")
@@ -83,7 +85,7 @@ def tower_layers(study: Study) -> None:
         return [tensor_distance(*pair).relative for pair in zip(flow[point], shown, strict=True)]
 
     images = [(flow, at, error) for flow in flows for at, error in enumerate(errors(flow))]
-    drifts = _drifts(study, "vision")
+    drifts = _tower_drifts(study)
     flow, at, _ = max(images, key=lambda image: image[2]) if drifts else images[0]
     stack = _tower(flow, flow["pixel_values"][at])
     _check_layers(study, [stack, _tower(flows[0], flows[0]["pixel_values"][0])], drifts)
@@ -102,9 +104,13 @@ def tower_layers(study: Study) -> None:
 def decoder_layers(study: Study) -> None:
     if not study.language_flows:
         return
-    first = study.baseline.brief(study.language_flows[0])
-    passage = study.worst_passage or first
-    _check_layers(study, [_decoder(passage), _decoder(first)], study.worst_passage is not None)
+    brief, furthest = study.baseline.brief(study.language_flows[0]), language.furthest_passage(study)
+    # A fault that any input shows is placed without another pass over a long prompt.
+    is_long = furthest is not None and furthest.length > 2 * brief.length
+    passage = brief if furthest is None or (is_long and _has_faulty_layer(study, _decoder(brief))) else furthest
+    _check_layers(study, [_decoder(passage), _decoder(brief)], furthest is not None)
+    if furthest and _runs_in_transformers(study):
+        passage = furthest  # Only logits that were off can be cured.
 
     def error(own: bool) -> float | None:
         if own:
@@ -115,7 +121,7 @@ def decoder_layers(study: Study) -> None:
         distance = logits.ok and logit_distance(passage.expected, [(logits, range(passage.length))], study.columns)
         return distance.relative if distance else None
 
-    if study.worst_passage:
+    if furthest:
         _check_attention(study, _decoder(passage), error, study.floors.language(passage.length).relative)
 
 
@@ -123,18 +129,31 @@ def _plainly(study: Study) -> Side:
     return study.reference.side.under("plain attention", plain_attention)
 
 
+def _runs_in_transformers(study: Study) -> bool:
+    return "pipeline" in study.subject.shows and study.pipeline.profile.is_transformers
+
+
+def _errors(study: Study, stack: Stack) -> tuple[list[float], list[NoiseFloor]]:
+    """For each layer. Empty if a side cannot supply them."""
+    (expected, rough), got = stack.record(study.reference.side, study.floors), stack.shown(study.subject)
+    if not (expected.ok and rough.ok and got.ok):
+        return [], []
+    floors = [NoiseFloor.of_relative_error(error, stack.positions) for error in layer_distances(expected, rough)]
+    return layer_distances(expected, got), floors
+
+
+def _has_faulty_layer(study: Study, stack: Stack) -> bool:
+    return any(floor.judge(error) == "fault" for error, floor in zip(*_errors(study, stack), strict=False))
+
+
 def _check_layers(study: Study, choices: list[Stack], drifts: bool) -> None:
     """Uses the first of `choices` that the reference can supply."""
-    for stack in choices:
-        expected, rough = stack.record(study.reference.side, study.floors)
-        if expected.ok and rough.ok:
-            break
-    got = stack.shown(study.subject)
-    errors = layer_distances(expected, got) if expected.ok and rough.ok and got.ok else []
+    supplied = (one for one in choices if all(taps.ok for taps in one.record(study.reference.side, study.floors)))
+    stack = next(supplied, choices[-1])
+    (errors, floors), got = _errors(study, stack), stack.shown(study.subject)
     if not errors:
         study.found.skip(f"the {stack.name}'s layers" + (f" ({got.error})" if got.error else ""))
         return
-    floors = [NoiseFloor.of_relative_error(error, stack.positions) for error in layer_distances(expected, rough)]
     study.found.curves.append(
         Curve(
             title=CURVE_TITLE.format(stack.name),
@@ -166,7 +185,7 @@ def _name_the_layer(study: Study, stack: Stack, errors: list[float], floors: lis
 
 def _check_attention(study: Study, stack: Stack, error_of: Callable[[bool], float | None], floor: NoiseFloor) -> None:
     """An engine's kernels are compiled in. The control then shows what a change of kernel does to the reference."""
-    own = "pipeline" in study.subject.shows and study.pipeline.profile.is_transformers
+    own = _runs_in_transformers(study)
     error = error_of(own)
     if error is None or not own:
         study.found.skip(f"the engine's {stack.name} with plain attention")

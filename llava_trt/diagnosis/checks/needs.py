@@ -1,10 +1,14 @@
-"""A check declares what it needs. What a subject lacks is listed as not checked, with what would enable it."""
+"""A check declares what it needs. What a subject lacks is listed as not checked, with what would enable it.
+
+Checks run in any order. One that needs another's findings calls it, and each runs once.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.measurements import Check
 from llava_trt.wording import listed
 
 Comparison = Callable[[Study], None]
@@ -33,6 +37,23 @@ class Declared:
     by_span: bool
     """It blames whatever lies between two visible points, so requests that show other points are checked apart."""
 
+    def __call__(self, study: Study) -> list[Check]:
+        """Its findings."""
+        return study.once(self._findings)
+
+    def _findings(self, study: Study) -> list[Check]:
+        claimed, before = study.claimed, len(study.found.checks)
+        for part in study.parts() if self.by_span else [study]:
+            if self.unless and has(part, self.unless):
+                continue
+            if lacking := next((need for need in self.needs if not has(part, need)), None):
+                part.lacks(self.what, lacking, self.essential)
+            else:
+                self.run(part)
+        own = [at for at in range(before, len(study.found.checks)) if at not in claimed]
+        claimed.update(own)
+        return [study.found.checks[at] for at in own]
+
 
 def check(
     what: str, *needs: str, unless: str | None = None, essential: bool = False, by_span: bool = False
@@ -43,17 +64,6 @@ def check(
 def has(study: Study, need: str) -> bool:
     verb, _, names = need.partition(" ")
     return not getattr(study.subject, verb).isdisjoint(names.split(" or "))
-
-
-def run_checks(study: Study, checks: Iterable[Declared]) -> None:
-    for declared in checks:
-        for part in study.parts() if declared.by_span else [study]:
-            if declared.unless and has(part, declared.unless):
-                continue
-            if lacking := next((need for need in declared.needs if not has(part, need)), None):
-                part.lacks(declared.what, lacking, declared.essential)
-            else:
-                declared.run(part)
 
 
 def list_gaps(study: Study) -> None:

@@ -11,12 +11,12 @@ from PIL import Image, ImageOps
 from llava_trt.diagnosis.checks.decoding import ask, gap_between
 from llava_trt.diagnosis.checks.dtype import SAME_ODDS, odds_gap
 from llava_trt.diagnosis.checks.study import shown_before
+from llava_trt.diagnosis.explore import pictures, probes
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.options import Resizer
 from llava_trt.diagnosis.recording.distances import pixel_gaps
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.sketch import PIXEL_TOLERANCE
-from llava_trt.diagnosis.reference import pictures, probes
 from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.subjects.pipeline import PipelineSubject
 from llava_trt.diagnosis.subjects.runner import Runner

@@ -7,10 +7,11 @@ from llava_trt.diagnosis.checks.inputs import Pair, output_pairs
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Meeting, Study
 from llava_trt.diagnosis.checks.token_edits import Edit, edits, spelt_out
+from llava_trt.diagnosis.explore import probes
 from llava_trt.diagnosis.recording import input_steps
 from llava_trt.diagnosis.recording.input_steps import IMAGE, extras_of
 from llava_trt.diagnosis.recording.traces import Record
-from llava_trt.diagnosis.reference import probes
+from llava_trt.diagnosis.reference.baseline import probe_answers
 from llava_trt.diagnosis.stages import Span, Stage, in_order
 from llava_trt.requests.cases import Case
 from llava_trt.wording import count, place
@@ -126,8 +127,8 @@ def _image_span(study: Meeting, extra: int) -> tuple[Stage, Span]:
 @check("prompt token counts", "shows prompt_tokens", unless="shows input_ids")
 def counts(study: Study) -> None:
     """Equal counts are not equal tokens, so this can only find a fault."""
-    asked = probes.standard(study.reference) if "requests" in study.subject.takes else []
-    expected = study.baseline.answers | probes.answers(study.reference.side, asked)
+    asked = probes.standard(study.reference.profile.reads_images) if "requests" in study.subject.takes else []
+    expected = study.baseline.answers | probe_answers(study.reference.side, asked)
     got = study.answers | {case: answer for case in asked if case in expected and (answer := study.alone(case))}
     lengths = {
         case: (answer.prompt_tokens, wanted)

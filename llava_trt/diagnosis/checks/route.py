@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable
 
 from llava_trt.diagnosis.checks.study import Study, shown_before
+from llava_trt.diagnosis.explore import probes
 from llava_trt.diagnosis.recording.distances import lead_at
 from llava_trt.diagnosis.recording.routes import Flow, Values
 from llava_trt.diagnosis.recording.survey import Answer
-from llava_trt.diagnosis.reference import probes
 from llava_trt.diagnosis.stages import LINKS, upstream
 from llava_trt.numerics.floor import is_near_tie
 from llava_trt.numerics.metrics import comparable_steps
@@ -28,9 +28,14 @@ def route_obstacle(study: Study, given: Collection[str], cases: Iterable[Case]) 
         case, own = _own_values(study, row, {*points, *subject.takes.intersection(given, ["input_ids"])})
         if not own.keys() >= set(points):
             return f"the engine does not show its own {nouns}, which would test the route that takes them"
-        if failed := next((one for one in (subject.reply(case, budget, way) for way in ({}, own)) if not one.ok), None):
-            return failed.obstacle
-        asked, handed = subject.answer(case, budget), subject.answer(case, budget, own)
+        if not (reply := subject.reply(case, budget, own)).ok:
+            return reply.obstacle
+        handed, earlier = subject.answer(case, budget, own), study.answers.get(case)
+        if handed and earlier and not earlier.error and row.outcome(earlier.text) == row.outcome(handed.text):
+            continue
+        if not (reply := subject.reply(case, budget)).ok:
+            return reply.obstacle
+        asked = subject.answer(case, budget)
         if asked and handed and row.outcome(asked.text) != row.outcome(handed.text) and not _tied(study, asked, handed):
             return f"the engine gives other answers when it is handed its own {nouns}"
     return None

@@ -3,18 +3,20 @@
 import math
 from typing import Any
 
+from llava_trt.diagnosis.checks import controls, language, odds
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
-from llava_trt.diagnosis.measurements import SUBJECT_CONTROL
+from llava_trt.diagnosis.explore import probes
+from llava_trt.diagnosis.measurements import blames
 from llava_trt.diagnosis.recording import state_steps
 from llava_trt.diagnosis.recording.distances import own_gap
 from llava_trt.diagnosis.recording.traces import Record
-from llava_trt.diagnosis.reference import probes
 from llava_trt.diagnosis.stages import Stage
 from llava_trt.numerics.floor import NoiseFloor
 from llava_trt.requests.cases import Case, spread
 from llava_trt.wording import amount, count, listed, number, place
 
+EXTRA_OUTPUTS = "extra outputs"
 PROBED_ROWS = 2
 ASKED_AGAIN = 8
 _BATCH_FIX = "Run one request at a time for now, and look at padding, masks and positions in mixed batches."
@@ -35,9 +37,9 @@ def extra_outputs(study: Study) -> None:
             f"across a margin of {number(change['margin'])} in the logits."
         )
         fix = "Build the engine without gathering logits for all tokens, or with a release in which that works."
-        _add(study, stage, "extra outputs", evidence, change["margin"] / 2, study.floors.logit_noise, fix=fix)
+        _add(study, stage, EXTRA_OUTPUTS, evidence, change["margin"] / 2, study.floors.logit_noise, fix=fix)
     else:
-        study.found.add(None, "extra outputs", f"Asking for {listed(runs[0]['outputs'])} changes no token.", error=0)
+        study.found.add(None, EXTRA_OUTPUTS, f"Asking for {listed(runs[0]['outputs'])} changes no token.", error=0)
 
 
 @check("batches of each size", "shows pipeline", "shows logits")
@@ -134,8 +136,10 @@ def _add(study: Study, stage: Stage, name: str, evidence: str, error: float, flo
 
 
 def _other_reason(study: Study, name: str) -> str | None:
-    if any(found.name == SUBJECT_CONTROL and found.unsettled for found in study.found.checks):
+    if any(found.unsettled for found in controls.repeat(study)):
         return "the engine's own unsteadiness"
     # A warm cache changes what is prefilled, so a fault of prefill alone shows there a second time.
-    in_prefill = study.at_fault("prefill") and not any(check.stages == ("decode",) for check in study.found.faults)
+    others = [language.logits, language.tokens, odds.odds, *[extra_outputs] * (name != EXTRA_OUTPUTS)]
+    faults = [found for one in others for found in one(study) if found.is_fault]
+    in_prefill = blames(faults, "prefill") and not any(found.stages == ("decode",) for found in faults)
     return "the fault in the language model" if in_prefill and name != "batches" else None

@@ -1,9 +1,9 @@
 """What the checks of one diagnosis share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.recording import language_steps
@@ -11,16 +11,16 @@ from llava_trt.diagnosis.recording.distances import shared_columns
 from llava_trt.diagnosis.recording.routes import Flow, Values
 from llava_trt.diagnosis.recording.survey import Answer
 from llava_trt.diagnosis.recording.traces import Record
-from llava_trt.diagnosis.reference import probes
 from llava_trt.diagnosis.reference.baseline import Baseline, Passage
 from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.reference.floors import Floors
-from llava_trt.diagnosis.stages import INPUT_POINTS, Stage, upstream
+from llava_trt.diagnosis.stages import INPUT_POINTS, upstream
 from llava_trt.diagnosis.subjects.pipeline import PipelineSubject
 from llava_trt.diagnosis.subjects.runner import Runner
 from llava_trt.dtypes import Array
-from llava_trt.numerics.floor import NoiseFloor
 from llava_trt.requests.cases import Case, Scorer
+
+Result = TypeVar("Result")
 
 
 class Aligned(NamedTuple):
@@ -77,11 +77,17 @@ class Study(Meeting):
     sweep: list[Passage]
     sweeps_by_text: bool
     scorer: Scorer | None
-    uncastable: set[Case] = field(default_factory=set)
-    """The reference's embeddings for these do not fit the subject's hand-over dtype."""
-    worst_passage: Passage | None = None
-    """The one on which prefill is furthest off, if that is beyond the noise."""
+    rows_differ: bool
+    """Some row's answer, inputs or likeliest logits are not the reference's."""
     lacking: list[tuple[str, str, bool]] = field(default_factory=list)
+    claimed: set[int] = field(default_factory=set)
+    """The places in `found.checks` of the findings of those checks that have ended."""
+    _results: dict[object, Any] = field(default_factory=dict, init=False)
+
+    def once(self, work: Callable[["Study"], Result]) -> Result:
+        if work not in self._results:
+            self._results[work] = work(self)
+        return cast(Result, self._results[work])
 
     def lacks(self, what: str, need: str, essential: bool = False) -> None:
         self.lacking.append((what, need, essential))
@@ -99,10 +105,13 @@ class Study(Meeting):
         """In the subject's own terms, if it has any."""
         return self.subject.subject.advice.get(topic, general)
 
-    @property
+    @cached_property
     def language_flows(self) -> list[Flow]:
         """Those whose embeddings the subject's language model can be given."""
-        return [flow for flow in self.flows if flow.case not in self.uncastable]
+        if "spliced" not in self.subject.takes:
+            return self.flows
+        casts = {flow: self.subject.show("inputs_embeds", flow.case, flow.at(["spliced"]))[0] for flow in self.flows}
+        return [flow for flow in self.flows if not casts[flow].error]
 
     @property
     def pipeline_flows(self) -> list[Flow]:
@@ -116,10 +125,6 @@ class Study(Meeting):
         return shared_columns(
             self.reference.profile, self.pipeline.profile if "pipeline" in self.subject.shows else None
         )
-
-    @cached_property
-    def probe_floor(self) -> NoiseFloor:
-        return probes.noise_floor(self.reference, self.floors)
 
     def align(self, flow: Flow, point: str) -> Aligned:
         """On the way to `point`, the subject is given all that it takes, and the reference all else that it shows."""
@@ -137,7 +142,3 @@ class Study(Meeting):
 
     def agrees(self, case: Case, text: Record, scorer: Scorer | None = None) -> bool:
         return text.ok and case.outcome(text["text"], scorer) == case.outcome(self.baseline.answers[case].text)
-
-    def at_fault(self, *stages: Stage) -> bool:
-        """Whether a check so far has found a fault in a span that holds one of these."""
-        return any(not set(stages).isdisjoint(check.stages) for check in self.found.faults)

@@ -22,7 +22,6 @@ _OVERFLOW_FIX = "These values do not fit float16. Compute this stage in float32 
 
 @check("the tensors", by_span=True)
 def tensors(study: Study) -> None:
-    _find_joined_projector(study)
     subject = study.subject
     for point in (point for point in POINTS if STAGE_OF[point] not in study.found.absent):
         name = LINKS[point].noun
@@ -39,12 +38,9 @@ def tensors(study: Study) -> None:
             study.found.skip(f"{name}, for which rounding could not be measured", essential=True)
         elif any(flow[point] for flow in study.flows):
             study.found.skip(f"{name}, which the reference could not make from the engine's own input", essential=True)
-    if "spliced" in subject.takes:
-        casts = {flow.case: subject.show("inputs_embeds", flow.case, flow.at(["spliced"])) for flow in study.flows}
-        study.uncastable = {case for case, (cast,) in casts.items() if cast.error}
 
 
-def _find_joined_projector(study: Study) -> None:
+def find_joined_projector(study: Study) -> None:
     """A caller's tower may hold the projector, with a projector stage that only passes its rows on."""
     flow = next((flow for flow in study.flows if flow["pixel_values"]), None)
     if flow is None or not {"pipeline", "tower_output"} <= study.subject.shows:

@@ -2,12 +2,12 @@
 
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.explore import probes
 from llava_trt.diagnosis.recording import language_steps as steps
 from llava_trt.diagnosis.recording.distances import lead_at, logit_gap, margins, parting
 from llava_trt.diagnosis.recording.survey import Answer
 from llava_trt.diagnosis.recording.traces import Record
-from llava_trt.diagnosis.reference import probes
-from llava_trt.diagnosis.reference.baseline import Baseline
+from llava_trt.diagnosis.reference.baseline import Baseline, probe_answers
 from llava_trt.diagnosis.stages import Span
 from llava_trt.language.request import Capability
 from llava_trt.language.sampling import Sampling
@@ -33,7 +33,7 @@ def _plain_settings(study: Study) -> bool:
 def _with_probes(study: Study) -> dict[Case, Answer]:
     """A row's reply may be one letter. The probes, which such a subject has been asked already, are longer."""
     asked = "logits" not in study.subject.shows and "requests" in study.subject.takes
-    cases = probes.standard(study.reference) if asked else []
+    cases = probes.standard(study.reference.profile.reads_images) if asked else []
     return study.answers | {case: answer for case in cases if (answer := study.alone(case))}
 
 
@@ -66,7 +66,7 @@ def sampler(study: Study) -> None:
 @check("penalties", "shows pipeline")
 def processed_logits(study: Study) -> None:
     engine, flows = study.pipeline, study.pipeline_flows
-    found = next((found for found in study.found.checks if found.name == "token choice"), None)
+    found = next((found for found in sampler(study) if found.name == "token choice"), None)
     if Capability.PROCESSED_LOGITS not in engine.profile.capabilities:
         study.found.skip("processed logits, which this engine does not give")
     if not (found and flows):
@@ -91,7 +91,7 @@ def processed_logits(study: Study) -> None:
 def choices(study: Study) -> None:
     """The reference's odds and yet another reply: the fault lies after the logits."""
     noise, answers = study.floors.logit_noise, _with_probes(study)
-    expected = study.baseline.answers | probes.answers(
+    expected = study.baseline.answers | probe_answers(
         study.reference.side, [c for c in answers if c not in study.answers]
     )
     findings = []

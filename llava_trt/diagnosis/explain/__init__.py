@@ -1,1 +1,1 @@
-"""What the causes cost, and why they arose. These run after the verdict has named them."""
+"""What the causes cost, and which change to transformers reproduces them. These run after the checks."""

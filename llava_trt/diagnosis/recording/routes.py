@@ -19,11 +19,11 @@ class Flow:
     def __init__(self, case: Case, side: Side, known: Values | None = None) -> None:
         self.case, self.side = case, side
         self._values = {point: list(records) for point, records in (known or {}).items()}
+        self._has_own_images = self._values.keys().isdisjoint(PER_IMAGE)
 
     def __getitem__(self, point: str) -> list[Record]:
         if point not in self._values:
-            step, calls = self._calls(point)
-            self._values[point] = [self.side.run(step, *inputs) for inputs in calls]
+            self._values[point] = self._seen_before(point) or self._computed(point)
         return self._values[point]
 
     def at(self, points: Iterable[str]) -> dict[str, list[Record]]:
@@ -42,6 +42,29 @@ class Flow:
         """What a stage raised on the way to the embeddings."""
         self.at(["inputs_embeds"])
         return next((record.error for records in self._values.values() for record in records if record.error), None)
+
+    def _computed(self, point: str) -> list[Record]:
+        step, calls = self._calls(point)
+        return [self.side.run(step, *inputs) for inputs in calls]
+
+    def _seen_before(self, point: str) -> list[Record] | None:
+        """The reference's tower need not run again on a picture of its survey. An engine's cache is under test."""
+        side = self.side
+        if point != "image_embeds" or "tower_output" in self._values or not (self._has_own_images and side.traces):
+            return None
+        files, records = self.case.conversation().images, []
+        for inputs in ((file, len(files) > 1) for file in files):
+            record, model = side.recall("features", inputs), side.as_loaded
+            if (
+                not record
+                and model
+                and (cached := model.pipeline.features.get(inputs[0], model.pipeline.groups(files)))
+            ):
+                record = side.remember("features", inputs, {"values": cached.rows})
+            if not record:
+                return None
+            records.append(record)
+        return records
 
     def _calls(self, point: str) -> tuple[Step, list[tuple[Any, ...]]]:
         """A point's step, and the inputs of each of its calls."""

@@ -69,6 +69,10 @@ class Holder:
                 raise
         return self._model
 
+    @property
+    def loaded(self) -> Model | None:
+        return self._source if isinstance(self._source, Model) else self._model
+
     def release(self) -> bool:
         if self._model is None:
             return False
@@ -129,6 +133,11 @@ class Side:
                 yield inner
 
         return replace(self, name=f"{self.name}, {name}", condition=both)
+
+    @property
+    def as_loaded(self) -> Model | None:
+        """None if it is not loaded, or computes under a condition."""
+        return self.holder.loaded if self.condition is nullcontext else None
 
     def run(self, step: Step, *inputs: Any) -> Record:
         """A stage's failure is a result too."""

@@ -1,11 +1,12 @@
 """What the reference does with the cases. None of it depends on the engine, so all of it is kept as traces."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from llava_trt.diagnosis.explore.probes import NEW_TOKENS
 from llava_trt.diagnosis.options import DiagnoseOptions
 from llava_trt.diagnosis.recording import language_steps as steps
 from llava_trt.diagnosis.recording.routes import Flow
@@ -13,6 +14,7 @@ from llava_trt.diagnosis.recording.sides import Side, Unavailable
 from llava_trt.diagnosis.recording.survey import Answer, greedy, survey
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.reference.checkpoint import Reference
+from llava_trt.diagnosis.stages import INPUT_POINTS
 from llava_trt.errors import UserError
 from llava_trt.language.sampling import Sampling
 from llava_trt.progress import progress
@@ -71,7 +73,7 @@ def recorded_survey(
             side.holder.get()
             answers = {case: answer for case, answer in answers.items() if not answer.error}
     if missing := [case for case in cases if case not in answers]:
-        with side.condition(side.holder.get()) as model, progress(label, len(missing)) as advance:
+        with side.condition(side.holder.get()) as model, progress(label, len(missing), counts=True) as advance:
             for budget, same in groupby(missing, budget_of):
                 group = list(same)
                 for case, answer in zip(group, survey(model, group, budget), strict=True):
@@ -80,6 +82,14 @@ def recorded_survey(
                         side.remember("survey", (case, budget), answer.model_dump())
                     advance(1)
     return {case: answers[case] for case in cases}
+
+
+def probe_answers(side: Side, cases: Sequence[Case]) -> dict[Case, Answer]:
+    """Empty if the reference would have to run, and cannot."""
+    try:
+        return recorded_survey(side, cases, lambda _: NEW_TOKENS, "Recording the reference's replies to the probes")
+    except Unavailable:
+        return {}
 
 
 class Baseline:
@@ -122,12 +132,15 @@ class Baseline:
     def survey(self, side: Side, cases: Sequence[Case], label: str) -> dict[Case, Answer]:
         return recorded_survey(side, cases, self.budget, label)
 
-    def follow(self, cases: Sequence[Case]) -> list[Flow]:
-        """The reference's input and output at each stage, for those of the cases that it can supply."""
+    def follow(self, cases: Sequence[Case], visible: Collection[str]) -> list[Flow]:
+        """The reference's values at the visible points, for those of the cases that it can supply."""
         flows = []
-        with progress(f"Tracing {count(len(cases), 'prompt')} through the reference", len(cases)) as advance:
+        with progress(
+            f"Tracing {count(len(cases), 'prompt')} through the reference", len(cases), counts=True
+        ) as advance:
             for case in cases:
                 flow = Flow(case, self.side)
+                flow.at(point for point in INPUT_POINTS if point in visible)
                 if flow.prompt.ok and flow.embeds.ok and self.passage(flow).expected.ok:
                     flows.append(flow)
                 advance(1)

@@ -22,7 +22,7 @@ from llava_trt.progress import progress
 SAMPLE = 3
 # A trained tower has a few patches that magnify rounding, and the sample's images may hold none of them.
 TOWER_ROW_MULTIPLE = 10
-_OVERFLOWED = LogitDistance([], [], math.inf, math.inf, 0, math.inf, 1)
+_OVERFLOWED = LogitDistance([], [], math.inf, math.inf, 0, math.inf, 1, math.inf, math.inf)
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,10 @@ class Floors:
         minimum = MIN_RELATIVE_ERROR * max(sample.largest_logit for sample in self._whole)
         self.logit_noise = NoiseFloor(max(sample.largest_change for sample in self._whole), minimum)
         """The largest change in one logit."""
+        self.top_gap = NoiseFloor(max(sample.top_gap for sample in self._whole), minimum)
+        """The same among the likeliest logits."""
+        self.top_deviation = NoiseFloor(max(sample.top_deviation for sample in self._whole), minimum)
+        """Their usual change."""
 
     def of_span(self, point: str, visible: Collection[str]) -> Floor | None:
         """For a tensor that is computed from the nearest visible points. None if it cannot be measured here."""

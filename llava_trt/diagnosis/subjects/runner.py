@@ -85,17 +85,17 @@ class Runner:
         if point in PER_IMAGE and not case.conversation().images:
             return []
         query = self._query(point, case, given or {}, **details)
-        read = partial(values.Values(self.reference, case).at, point, positions=query.positions)
+        read = partial(values.Reader(self.reference, case).at, point, positions=query.positions)
         records = self._ask(point, query, partial(self.subject.show, point), read)
         if point == "input_ids" and "pixel_values" in self.overlap.unshown and records[0].ok:
             # A side that runs in one piece has extras of another kind, so the reference keeps its own.
-            return [Record(values.Values(self.reference, case).prompt(records[0]["token_ids"]))]
+            return [Record(values.Reader(self.reference, case).prompt(records[0]["token_ids"]))]
         return records
 
     def reply(self, case: Case, budget: int, given: Values | None = None, **details: Any) -> Record:
         """Alone and uncached."""
         query = self._query("logits", case, given or {}, max_new_tokens=budget, **details)
-        read = values.Values(self.reference, case).reply
+        read = values.Reader(self.reference, case).reply
         return self._ask("reply", query, self.subject.reply, lambda reply: [read(reply, budget)])[0]
 
     def text(self, case: Case, reply: Record, sampling: Sampling | None = None) -> Record:
@@ -121,7 +121,7 @@ class Runner:
             elif reply is None or isinstance(reply, Answer):
                 yield reply
             else:
-                fields = values.Values(self.reference, case).reply(reply, budget_of(case))
+                fields = values.Reader(self.reference, case).reply(reply, budget_of(case))
                 yield self._answer(case, budget_of(case), Record(fields))
 
     def _query(self, point: str, case: Case, given: Values, **details: Any) -> Query:

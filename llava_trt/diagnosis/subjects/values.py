@@ -40,7 +40,7 @@ _SERVER_VALUES = ("letters", "ran", "spelt", "pieces", "reasoning", "stopped")
 Fields = dict[str, Any]
 
 
-class Values:
+class Reader:
     """Reads one request's values."""
 
     def __init__(self, reference: Reference, case: Case) -> None:

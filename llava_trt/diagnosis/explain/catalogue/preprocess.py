@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from PIL import Image, ImageOps
 
-from llava_trt.diagnosis.bugs.catalogue.image import has_images
-from llava_trt.diagnosis.bugs.entries import Parameters, Scene, entry, grid
-from llava_trt.diagnosis.bugs.steps import Run
+from llava_trt.diagnosis.explain.catalogue.image import has_images
+from llava_trt.diagnosis.explain.changes import Parameters, Scene, entry, grid
+from llava_trt.diagnosis.explain.plain import Run
 
 _STATISTICS = [
     ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),

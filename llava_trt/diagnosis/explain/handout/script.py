@@ -9,11 +9,11 @@ import json
 import re
 from typing import Any
 
-from llava_trt.diagnosis.bugs import steps
-from llava_trt.diagnosis.bugs.entries import Changes
-from llava_trt.diagnosis.bugs.examples import Examples
-from llava_trt.diagnosis.bugs.sightings import Sighting
-from llava_trt.diagnosis.bugs.witness import Witness
+from llava_trt.diagnosis.explain import plain
+from llava_trt.diagnosis.explain.changes import Changes
+from llava_trt.diagnosis.explain.handout.examples import Examples
+from llava_trt.diagnosis.explain.observations import Observation
+from llava_trt.diagnosis.explain.observer import Observer
 from llava_trt.diagnosis.options import (
     PRIVATE_DATA_FILE,
     RESULT_FILE,
@@ -98,28 +98,28 @@ def code(changes: Changes) -> dict[str, str]:
     names = {"public": SCRIPT_DATA_FILE, "private": PRIVATE_DATA_FILE, "result": RESULT_FILE}
     return {
         SCRIPT_FILE: _SCRIPT.format(imports=imports, functions=functions, **names),
-        SCRIPT_STEPS_FILE: inspect.getsource(steps),
+        SCRIPT_STEPS_FILE: inspect.getsource(plain),
     }
 
 
-def data(witness: Witness, examples: Examples, hub_id: str | None, private: bool) -> str:
+def data(observer: Observer, examples: Examples, hub_id: str | None, private: bool) -> str:
     fields = {
         "format_version": FORMAT_VERSION,
         "checkpoint": hub_id,
-        "model": witness.model_class,
-        "image_processor": witness.image_processor and type(witness.image_processor).__name__,
+        "model": observer.model_class,
+        "image_processor": observer.image_processor and type(observer.image_processor).__name__,
         "changes": [(change.entry.apply.__name__, change.parameters) for change in examples.changes],
-        "settings": witness.settings,
+        "settings": observer.settings,
         "requests": [_request(examples, seen, private) for seen in examples.requests],
         "earlier": list(map(_encoded, examples.earlier)),
     }
     return json.dumps(fields, indent=1) + "\n"
 
 
-def _request(examples: Examples, seen: Sighting, private: bool) -> dict[str, Any]:
+def _request(examples: Examples, seen: Observation, private: bool) -> dict[str, Any]:
     request, answer = seen.request, seen.answer
     # A faulty engine can answer our request from the user's. A reply that transformers gives too cannot have come so.
-    shown = answer and (private or examples.trials.reply(examples.changes, seen) == answer.text)
+    shown = answer and (private or examples.changed.reply(examples.changes, seen) == answer.text)
     return {
         "reply": answer.text if answer and shown else None,
         "prompt_tokens": answer and answer.prompt_tokens,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import least_squares
 
-from llava_trt.diagnosis.bugs.entries import Change
+from llava_trt.diagnosis.explain.changes import Change
 from llava_trt.dtypes import Array
 
 MOST_STEPS = 12

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, islice
 
-from llava_trt.diagnosis.bugs import probes
-from llava_trt.diagnosis.bugs.entries import Change, Changes
-from llava_trt.diagnosis.bugs.inquiry import MOST_REQUESTS, Inquiry, Proof, calls_for
-from llava_trt.diagnosis.bugs.sightings import Sighting
-from llava_trt.diagnosis.bugs.trials import Trials, clues_in
-from llava_trt.diagnosis.bugs.witness import Witness
+from llava_trt.diagnosis.explain.changed import ChangedReference
+from llava_trt.diagnosis.explain.changes import Change, Changes
+from llava_trt.diagnosis.explain.clues import clues_in
+from llava_trt.diagnosis.explain.inquiry import MOST_REQUESTS, Inquiry
+from llava_trt.diagnosis.explain.observations import Observation
+from llava_trt.diagnosis.explain.observer import Observer
+from llava_trt.diagnosis.explain.proof import Proof, calls_for
+from llava_trt.diagnosis.explore import probes
 
 STALE = "stale-image"
 MOST_ROWS, MOST_EARLIER = 12, 8
@@ -18,29 +20,29 @@ MOST_ROWS, MOST_EARLIER = 12, 8
 
 @dataclass
 class Examples:
-    trials: Trials
+    changed: ChangedReference
     changes: Changes
     """What the script applies."""
     earlier: list[bytes] = field(default_factory=list)
     """The pictures that the engine was sent before, if the bug needs them."""
-    showing: dict[Change, Sighting] = field(default_factory=dict)
+    showing: dict[Change, Observation] = field(default_factory=dict)
     """By the change as it was proved."""
 
     @property
-    def requests(self) -> list[Sighting]:
+    def requests(self) -> list[Observation]:
         return list(dict.fromkeys(self.showing.values()))
 
 
 def own_examples(inquiry: Inquiry, proof: Proof) -> Examples:
-    witness, asks = inquiry.witness, "requests" in inquiry.study.subject.takes
+    observer, asks = inquiry.observer, "requests" in inquiry.study.subject.takes
     # With our own pictures sent one by one, the one that a cache keeps is the first.
     applied = {change: change.but(nth=0) if change.entry.name == STALE else change for change in proof.changes}
-    examples, pair = Examples(witness.trials, tuple(applied.values())), list[Sighting]()
-    if STALE in proof.needed and asks and witness.requests + 2 <= MOST_REQUESTS:
-        pair = [witness.sighting(probe.case(0)) for probe in probes.SAME_SIZE]
+    examples, pair = Examples(observer.changed, tuple(applied.values())), list[Observation]()
+    if STALE in proof.needed and asks and observer.requests + 2 <= MOST_REQUESTS:
+        pair = [observer.observe(probe.case(0)) for probe in probes.SAME_SIZE]
         examples.earlier = [pair[0].case.conversation().images[0].data]
     if any(change.entry.name == STALE for change in proof.changes):
-        examples.trials = witness.trials_after(examples.earlier)
+        examples.changed = observer.changed_after(examples.earlier)
     # The later a probe was asked, the more kinds of bug it can show at once.
     asked = [seen for seen, probe in reversed(inquiry.probes.items()) if probe.frame is None]
     wanted = {change: own for change, own in applied.items() if change.entry.name in proof.needed}
@@ -56,7 +58,7 @@ def is_public(change: Change, own: Examples) -> bool:
 
 def users_examples(inquiry: Inquiry, proof: Proof, own: Examples) -> Examples:
     """For the changes that our own requests do not show."""
-    witness, examples = inquiry.witness, Examples(inquiry.trials, proof.changes)
+    observer, examples = inquiry.observer, Examples(inquiry.changed, proof.changes)
     left = [change for change in proof.changes if change.entry.name in proof.needed and change not in own.showing]
     flipped = [seen for seen, passed in proof.rows.items() if passed and seen.case in inquiry.study.flipped]
     candidates = [
@@ -65,36 +67,36 @@ def users_examples(inquiry: Inquiry, proof: Proof, own: Examples) -> Examples:
     ]
     _find(examples, {change: change for change in left}, dict.fromkeys(candidates))
     if any(change.entry.name == STALE for change in proof.changes):
-        examples.earlier = _earlier_pictures(witness, examples.requests)
+        examples.earlier = _earlier_pictures(observer, examples.requests)
     return examples
 
 
-def _more_of_our_own(inquiry: Inquiry, proof: Proof) -> Iterator[Sighting]:
+def _more_of_our_own(inquiry: Inquiry, proof: Proof) -> Iterator[Observation]:
     """The search stops asking once it has the bug, and never asks in the shape of the user's requests."""
-    witness, asked = inquiry.witness, {seen.case.digest for seen in inquiry.probes}
-    yield from (witness.sighting(case) for (probe, _), case in witness.twins.items() if probe.frame is None)
-    cases = [probes.stand_in(clues[-1].seen.case.conversation()) for clues in proof.needed.values()]
+    observer, asked = inquiry.observer, {seen.case.digest for seen in inquiry.probes}
+    yield from (observer.observe(case) for (probe, _), case in observer.twins.items() if probe.frame is None)
+    cases = [probes.stand_in(clues[-1].seen.case) for clues in proof.needed.values()]
     if any(case.conversation().images for case in cases):
         cases += [probe.case(0) for probe in probes.disguises(inquiry.study.subject.drops_alpha)]
     cases += [probe.case(0) for probe in inquiry.ladder() if probe.frame is None]
     for case in cases:
-        if case.digest not in asked and witness.requests < MOST_REQUESTS:
+        if case.digest not in asked and observer.requests < MOST_REQUESTS:
             asked.add(case.digest)
-            yield witness.sighting(case)
+            yield observer.observe(case)
 
 
-def _find(examples: Examples, wanted: dict[Change, Change], candidates: Iterable[Sighting]) -> None:
+def _find(examples: Examples, wanted: dict[Change, Change], candidates: Iterable[Observation]) -> None:
     """`wanted` leads from each proved change to the one that the script applies."""
-    trials, changes = examples.trials, examples.changes
+    changed, changes = examples.changed, examples.changes
 
     @cache
-    def printed(changes: Changes, seen: Sighting) -> tuple[str, int, float]:
-        return trials.reply(changes, seen), *trials.opening(changes, seen)
+    def printed(changes: Changes, seen: Observation) -> tuple[str, int, float]:
+        return changed.reply(changes, seen), *changed.opening(changes, seen)
 
-    def shows(seen: Sighting, change: Change) -> bool:
+    def shows(seen: Observation, change: Change) -> bool:
         fewer = tuple(other for other in changes if other != change)
-        clues = (clue for clue in clues_in(seen, "file") if trials.miss(changes, clue).passes)
-        needed = any(calls_for(trials, changes, fewer, clue) for clue in clues)
+        clues = (clue for clue in clues_in(seen, "file") if changed.miss(changes, clue).passes)
+        needed = any(calls_for(changed, changes, fewer, clue) for clue in clues)
         return needed and all(printed(changes, seen) != printed(others, seen) for others in (fewer, ()))
 
     # The next candidate may cost a request, so it is not drawn unless it is needed.
@@ -105,9 +107,9 @@ def _find(examples: Examples, wanted: dict[Change, Change], candidates: Iterable
         examples.showing |= {change: seen for change in left if shows(seen, wanted[change])}
 
 
-def _earlier_pictures(witness: Witness, requests: list[Sighting]) -> list[bytes]:
+def _earlier_pictures(observer: Observer, requests: list[Observation]) -> list[bytes]:
     """The first few of all, and the first few of each size that the requests hold, in the order they were sent."""
-    with witness.trials.run(()) as run:
+    with observer.changed.run(()) as run:
         sizes = {run.open(image.data).size for seen in requests for image in seen.case.conversation().images}
         kept = set(range(min(MOST_EARLIER, len(run.earlier)))) if requests else set()
         for size in sizes:

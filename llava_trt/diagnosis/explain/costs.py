@@ -1,4 +1,7 @@
-"""What each cause costs: the flipped rows again, with its stages taken from the reference."""
+"""Which changed answers a cause accounts for.
+
+They come back with its stages taken from the reference, or the reference changes them too when it is given the cause.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -20,7 +23,7 @@ class _CannotSwap(Exception):
     """The message says why."""
 
 
-def count_costs(study: Study, judged: Judged) -> None:
+def count_restored(study: Study, judged: Judged) -> None:
     found, causes = study.found, judged.causes
     if not causes or not found.answered or (found.flips and not study.flipped):
         return
@@ -41,7 +44,6 @@ def count_costs(study: Study, judged: Judged) -> None:
     for name, restored in found.restored.items():
         others = by_batching * (name not in ("batching", "all")) + by_sampler * (name in LANGUAGE_STAGES)
         found.restored[name] = [index for index in restored if index not in others]
-    _reproduce(study, causes)
 
 
 def _disobeys(study: Study) -> bool:
@@ -49,9 +51,10 @@ def _disobeys(study: Study) -> bool:
     return any(check.stage == "sampling" and check.name != GENERATION_SETTINGS for check in study.found.faults)
 
 
-def _reproduce(study: Study, causes: Sequence[Cause]) -> None:
-    """The other way round, for the flips that are left: does the reference flip too, from the subject's value?"""
+def count_reproduced(study: Study, causes: Sequence[Cause]) -> None:
+    """For the flips that no swap and no named bug accounts for."""
     explained = {index for restored in study.found.restored.values() for index in restored}
+    explained |= {index for bug in (study.found.search.bugs if study.found.search else ()) for index in bug.flips}
     for cause in sorted(causes, key=lambda cause: STAGES.index(cause.stage)):
         outputs = [point for point in INPUT_POINTS if STAGE_OF[point] in cause.stages and point in study.subject.shows]
         if not outputs or not set(cause.stages).isdisjoint(LANGUAGE_STAGES):
@@ -90,7 +93,8 @@ class _Swap:
         right = {case for case, text in zip(cases, texts, strict=True) if study.agrees(case, text, scorer)}
         restored = [case for case in study.flipped if case in right]
         broken = [case for case in agreeing if case not in right]
-        controls = dict.fromkeys([*spread(cases, CONTROL_ROWS), *restored, *broken])
+        chosen = {*spread(cases, CONTROL_ROWS), *restored, *broken}
+        controls = [case for case in reversed(cases) if case in chosen]  # The last pictures may still be in its cache.
         if obstacle := route_obstacle(study, self._handed, controls):
             raise _CannotSwap(obstacle)
         study.found.restored[name] = [case.index for case in restored]

@@ -38,7 +38,7 @@ class Replay:
 
 
 @dataclass
-class Trial:
+class Replays:
     study: Study
     opening: str
     has_odds: bool
@@ -102,7 +102,7 @@ class Trial:
         agree = self.floor.judge_multiples(self._multiples(firsts)) == "noise"
         return self.has_odds and agree and FAULT_MULTIPLE * typical(firsts) < self.deviation
 
-    def clears(self, other: "Trial") -> bool:
+    def clears(self, other: "Replays") -> bool:
         """Agreement just within rounding may be the same fault, only weaker. Equal replies may be luck."""
         agrees = self.has_odds and self.judgement == "noise" and not self.obstacle
         return agrees and FAULT_MULTIPLE * self.deviation < other.deviation

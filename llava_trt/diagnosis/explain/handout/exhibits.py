@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from PIL import Image
 
-from llava_trt.diagnosis.bugs.entries import Change, Changes
-from llava_trt.diagnosis.bugs.inquiry import Proof
-from llava_trt.diagnosis.bugs.sightings import Sighting
-from llava_trt.diagnosis.bugs.steps import Prepared, Run
-from llava_trt.diagnosis.bugs.witness import Witness
+from llava_trt.diagnosis.explain.changes import Change, Changes
+from llava_trt.diagnosis.explain.observations import Observation
+from llava_trt.diagnosis.explain.observer import Observer
+from llava_trt.diagnosis.explain.plain import Prepared, Run
+from llava_trt.diagnosis.explain.proof import Proof
 
 CONTEXT, LONGEST, MOST_PLACES = 3, 24, 6
 SIDE = 224
@@ -33,10 +33,10 @@ def in_words(proof: Proof, name: str, describe: Callable[[Change], str]) -> dict
     }
 
 
-def side_by_side(witness: Witness, right: Changes, wrong: Changes, seen: Sighting) -> dict[str, Any]:
+def side_by_side(observer: Observer, right: Changes, wrong: Changes, seen: Observation) -> dict[str, Any]:
     """The fields `tokens` and `crops` of a `Bug`."""
-    sides = [witness.trials.prepared(changes, seen) for changes in (right, wrong)]
-    with witness.trials.run(()) as run:
+    sides = [observer.changed.prepared(changes, seen) for changes in (right, wrong)]
+    with observer.changed.run(()) as run:
         ours, theirs = (_pieces(run, side) for side in sides)
         crops = [_crop(run, side) for side in sides]
     places = SequenceMatcher(None, ours, theirs, False).get_grouped_opcodes(CONTEXT) if ours != theirs else ()

@@ -7,13 +7,15 @@ from functools import partial
 from typing import TypeVar
 
 from llava_trt.backends.hf.runtime import running
-from llava_trt.diagnosis.bugs import exhibits, faint, handout
-from llava_trt.diagnosis.bugs.entries import Change, Changes, names
-from llava_trt.diagnosis.bugs.inquiry import Inquiry, Proof, without
-from llava_trt.diagnosis.bugs.sightings import Sighting
-from llava_trt.diagnosis.bugs.trials import clues_in
-from llava_trt.diagnosis.bugs.witness import Witness
 from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.explain import faint
+from llava_trt.diagnosis.explain.changes import Change, Changes, names
+from llava_trt.diagnosis.explain.handout import exhibits
+from llava_trt.diagnosis.explain.handout.files import handout
+from llava_trt.diagnosis.explain.inquiry import Inquiry
+from llava_trt.diagnosis.explain.observations import Observation
+from llava_trt.diagnosis.explain.observer import Observer
+from llava_trt.diagnosis.explain.proof import Proof, without
 from llava_trt.diagnosis.measurements import Bug, Reproduction, SearchResult
 from llava_trt.diagnosis.recording.sides import Unavailable, torch_model
 from llava_trt.progress import progress
@@ -26,27 +28,26 @@ Result = TypeVar("Result")
 
 def name_bugs(study: Study, seconds: float) -> dict[str, str]:
     """Returns the files that report and reproduce what was found."""
-    return _witnessed(study, SEARCH, partial(_search, seconds=seconds)) or {}
+    return _with_observer(study, SEARCH, partial(_search, seconds=seconds)) or {}
 
 
 def name_faint_bugs(study: Study) -> None:
-    _witnessed(study, faint.WHAT, lambda witness, _rows: faint.look(witness))
+    _with_observer(study, faint.WHAT, lambda observer, _rows: faint.look(observer))
 
 
-def _witnessed(study: Study, what: str, work: Callable[[Witness, list[Case]], Result]) -> Result | None:
+def _with_observer(study: Study, what: str, work: Callable[[Observer, list[Case]], Result]) -> Result | None:
     side, baseline = study.reference.side, study.baseline
     answers_all = "requests" in study.subject.takes and study.answers
     rows = [case for case, answer in study.answers.items() if not answer.error] if answers_all else baseline.cases
     with suppress(Unavailable), side.condition(side.holder.get()) as reference, running(None):
         if not rows or torch_model(reference) is None or not hasattr(reference.pipeline.prompt, "processor"):
             raise Unavailable("")
-        witness = Witness(study, reference)
-        control = clues_in(witness.own(min(rows, key=lambda case: baseline.answers[case].prompt_tokens or 0)), "file")
-        if not all(witness.trials.miss((), clue).passes for clue in control):
+        observer = Observer(study, reference)
+        if not observer.plain_model_agrees(min(rows, key=lambda case: baseline.answers[case].prompt_tokens or 0)):
             study.found.skip(f"{what}, since plain transformers does not give the reference's reply to these prompts")
             return None
         try:
-            return work(witness, rows)
+            return work(observer, rows)
         except Exception as error:  # It runs models that we have never seen, and the diagnosis so far must not be lost.
             study.found.search = None
             study.found.skip(f"{what}, which failed ({type(error).__name__}: {error})")
@@ -55,10 +56,10 @@ def _witnessed(study: Study, what: str, work: Callable[[Witness, list[Case]], Re
     return None
 
 
-def _search(witness: Witness, rows: list[Case], seconds: float) -> dict[str, str]:
-    study, start = witness.study, time.monotonic()
+def _search(observer: Observer, rows: list[Case], seconds: float) -> dict[str, str]:
+    study, start = observer.study, time.monotonic()
     with progress(f"Searching for the bug, for up to about {seconds:.0f} s"):
-        inquiry = Inquiry(witness, rows, seconds)
+        inquiry = Inquiry(observer, rows, seconds)
         proof = inquiry.run()
         bugs = _bugs(inquiry, proof) if proof.needed else []
     kept = {name for rival in inquiry.search.rivals for name in names(rival)}
@@ -67,19 +68,19 @@ def _search(witness: Witness, rows: list[Case], seconds: float) -> dict[str, str
         whole=bool(bugs) and proof.whole and len(proof.needed) == len(names(proof.changes)),
         ruled_out=[] if inquiry.out_of_time else sorted(inquiry.search.tried - kept),
         out_of_time=inquiry.out_of_time,
-        requests=witness.requests,
+        requests=observer.requests,
         seconds=round(time.monotonic() - start, 1),
     )
-    return handout.files(inquiry, proof, bugs) if bugs else {}
+    return handout(inquiry, proof, bugs) if bugs else {}
 
 
 def _bugs(inquiry: Inquiry, proof: Proof) -> list[Bug]:
-    witness, study = inquiry.witness, inquiry.study
+    observer, study = inquiry.observer, inquiry.study
     unused = proof.rows if len(proof.rows) > 2 else proof.rows | proof.probes
-    same = [seen for seen in unused if _same_answer(witness, proof.changes, seen, unused[seen])]
+    same = [seen for seen in unused if observer.same_answer(proof.changes, seen, unused[seen])]
     reproduces = Reproduction(rows=len(same), of=len(unused), within_rounding=sum(unused.values()))
     flips = {flip.index for flip in study.found.flips}
-    used = [seen for seen in map(witness.sighting, inquiry.used) if _same_answer(witness, proof.changes, seen, False)]
+    used = [seen for seen in map(observer.observe, inquiry.used) if observer.same_answer(proof.changes, seen)]
     explained = [seen for seen in same + used if seen.case in study.answers and seen.case.index in flips]
     bugs = []
     for name, needed in proof.needed.items():
@@ -95,24 +96,24 @@ def _bugs(inquiry: Inquiry, proof: Proof) -> list[Bug]:
                 flips=[
                     seen.case.index
                     for seen in explained
-                    if not fewer or not _same_answer(witness, fewer, seen, False) or name == next(iter(proof.needed))
+                    if not fewer or not observer.same_answer(fewer, seen) or name == next(iter(proof.needed))
                 ],
                 **exhibits.in_words(proof, name, Change.description),
-                restored=_restored(witness, proof, name, explained),
-                **exhibits.side_by_side(witness, fewer, proof.changes, needed[-1].seen),
+                restored=_restored(observer, proof, name, explained),
+                **exhibits.side_by_side(observer, fewer, proof.changes, needed[-1].seen),
             )
         )
     _share_flips(bugs)
     return bugs
 
 
-def _restored(witness: Witness, proof: Proof, name: str, explained: list[Sighting]) -> list[Index] | None:
+def _restored(observer: Observer, proof: Proof, name: str, explained: list[Observation]) -> list[Index] | None:
     """Transformers keeps the other bugs. None if the count depends on which of their possible values is true."""
 
-    def comes_back(rest: Changes, seen: Sighting) -> bool:
+    def comes_back(rest: Changes, seen: Observation) -> bool:
         case = seen.case
-        own = witness.study.baseline.answers[case].text
-        return not rest or case.outcome(witness.trials.reply(rest, seen)) == case.outcome(own)
+        own = observer.study.baseline.answers[case].text
+        return not rest or case.outcome(observer.changed.reply(rest, seen)) == case.outcome(own)
 
     rests = {without(changes, name) for changes in (proof.changes, *proof.rivals) if name in names(changes)}
     first, *others = ([seen.case.index for seen in explained if comes_back(rest, seen)] for rest in rests)
@@ -127,10 +128,3 @@ def _share_flips(bugs: list[Bug]) -> None:
 
 def _in_own_terms(study: Study, name: str, stage: str) -> str:
     return "" if "pipeline" in study.subject.shows else study.advice(name, study.advice(stage, ""))
-
-
-def _same_answer(witness: Witness, changes: Changes, seen: Sighting, reproduced: bool) -> bool:
-    if not seen.answer:
-        return reproduced
-    case, scorer = seen.case, witness.study.scorer
-    return case.outcome(witness.trials.reply(changes, seen), scorer) == case.outcome(seen.answer.text, scorer)

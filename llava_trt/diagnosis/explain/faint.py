@@ -12,16 +12,17 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from llava_trt.diagnosis.bugs.catalogue import language, replies
-from llava_trt.diagnosis.bugs.entries import ENTRIES, Change, Changes
-from llava_trt.diagnosis.bugs.sightings import Sighting
-from llava_trt.diagnosis.bugs.trials import Clue, Trials
-from llava_trt.diagnosis.bugs.witness import Witness
+from llava_trt.diagnosis.explain.catalogue import language, replies
+from llava_trt.diagnosis.explain.changed import ChangedReference
+from llava_trt.diagnosis.explain.changes import ENTRIES, Change, Changes
+from llava_trt.diagnosis.explain.clues import Clue
+from llava_trt.diagnosis.explain.observations import Observation
+from llava_trt.diagnosis.explain.observer import Observer
+from llava_trt.diagnosis.explore import probes
 from llava_trt.diagnosis.measurements import Bug, Reproduction, SearchResult
 from llava_trt.diagnosis.recording.replay import replay
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.survey import Answer
-from llava_trt.diagnosis.reference import probes
 from llava_trt.dtypes import Array
 from llava_trt.progress import progress
 from llava_trt.wording import count
@@ -61,8 +62,8 @@ def _nudges(config: Any) -> Iterator[Nudge]:
 class _Regression:
     """Rounded weights have a direction of their own, so the rounded reference's deviation is taken off first."""
 
-    def __init__(self, trials: Trials, pairs: Sequence[tuple[Sighting, Sighting]]) -> None:
-        self._trials, self._pairs = trials, pairs
+    def __init__(self, changed: ChangedReference, pairs: Sequence[tuple[Observation, Observation]]) -> None:
+        self._changed, self._pairs = changed, pairs
 
     def left(self, changes: Changes) -> Array:
         """For each request, the squared difference that remains."""
@@ -80,14 +81,14 @@ class _Regression:
     def _rests(self, changes: Changes) -> Iterator[Array]:
         for seen, rough in self._pairs:
             assert seen.answer
-            rest = self._trials.miss(changes, Clue(seen, "odds", "words")).residual
-            rounding = self._trials.miss((), Clue(rough, "odds", "words")).residual
+            rest = self._changed.miss(changes, Clue(seen, "odds", "words")).residual
+            rounding = self._changed.miss((), Clue(rough, "odds", "words")).residual
             yield (rest - rounding) * np.exp(np.concatenate(seen.answer.top) / 2)
 
 
-def _with_rounded(witness: Witness, seen: Sighting) -> list[tuple[Sighting, Sighting]]:
+def _with_rounded(observer: Observer, seen: Observation) -> list[tuple[Observation, Observation]]:
     """The subject's odds along its reply, and the rounded reference's. Empty if either is lacking."""
-    flow = Flow(seen.case, witness.study.floors.side)
+    flow = Flow(seen.case, observer.study.floors.side)
     if not (seen.answer and seen.answer.top and seen.reply):
         return []
     if not (rough := flow.side.run(replay, flow.prompt, flow.embeds, seen.reply, seen.budget)).ok:
@@ -97,31 +98,31 @@ def _with_rounded(witness: Witness, seen: Sighting) -> list[tuple[Sighting, Sigh
     return [(replace(seen, answer=Answer(top=own)), replace(seen, answer=Answer(top=rounded)))]
 
 
-def look(witness: Witness) -> None:
+def look(observer: Observer) -> None:
     """Half of the requests choose a change, and the others test it."""
-    found, start = witness.study.found, time.monotonic()
-    with witness.trials.run(()) as run:
+    found, start = observer.study.found, time.monotonic()
+    with observer.changed.run(()) as run:
         config = run.decoder.config
     if getattr(config, "num_experts_per_tok", None):
         return found.skip(f"{WHAT}, since any nudge makes a mixture of experts choose other experts")
     with progress("Looking beneath the rounding", len(probes.essays())) as advance:
-        sightings = []
-        for seen in map(witness.sighting, probes.essays()):
-            sightings += _with_rounded(witness, seen)
+        observations = []
+        for seen in map(observer.observe, probes.essays()):
+            observations += _with_rounded(observer, seen)
             advance(1)
-            if not sightings:
+            if not observations:
                 break
-    if len(sightings) < LEAST_REQUESTS:
+    if len(observations) < LEAST_REQUESTS:
         return found.skip(f"{WHAT}, which need log-probabilities")
     with progress("Nudging transformers"):
         choosing, fresh, whole = (
-            _Regression(witness.trials, some) for some in (sightings[::2], sightings[1::2], sightings)
+            _Regression(observer.changed, some) for some in (observations[::2], observations[1::2], observations)
         )
         slopes = {nudge: choosing.slope(nudge.change())[0] for nudge in _nudges(config)}
         fitted = {nudge: nudge.change(slope, 3) for nudge, slope in slopes.items() if abs(slope) > LEAST_SLOPE}
         nudge = min(fitted, key=lambda nudge: choosing.left((fitted[nudge],)).sum(), default=None)
         slope, error = fresh.slope(nudge.change(np.sign(slopes[nudge]))) if nudge else (0, np.inf)
-        tested = len(sightings[1::2])
+        tested = len(observations[1::2])
         if nudge is None or slope - stats.t.isf(FALSE_ALARM, tested - 1) * error < LEAST_SLOPE:
             return found.note("Slight changes to the decoder's RoPE, norms and scales were tried, and none was shown.")
         best = fitted[nudge]
@@ -152,7 +153,7 @@ def look(witness: Witness) -> None:
     )
     seconds = round(time.monotonic() - start, 1)
     found.search = SearchResult(
-        bugs=[bug], whole=True, ruled_out=[], out_of_time=False, requests=witness.requests, seconds=seconds
+        bugs=[bug], whole=True, ruled_out=[], out_of_time=False, requests=observer.requests, seconds=seconds
     )
     return None
 

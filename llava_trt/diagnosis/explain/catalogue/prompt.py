@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import groupby, pairwise
 
-from llava_trt.diagnosis.bugs.catalogue.image import has_images
-from llava_trt.diagnosis.bugs.entries import Parameters, Scene, entry, grid
-from llava_trt.diagnosis.bugs.steps import EDGE, END, START, TEXT, Run, Turns
+from llava_trt.diagnosis.explain.catalogue.image import has_images
+from llava_trt.diagnosis.explain.changes import Parameters, Scene, entry, grid
+from llava_trt.diagnosis.explain.plain import EDGE, END, START, TEXT, Run, Turns
 from llava_trt.wording import quoted
 
 _FIX = "Render prompts with the checkpoint's own chat template, and add special tokens once."

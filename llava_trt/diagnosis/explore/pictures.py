@@ -1,4 +1,4 @@
-"""Drawn images that show how a side decodes files."""
+"""The pictures in our own requests."""
 
 import io
 from functools import cache
@@ -17,10 +17,14 @@ def plain() -> ImageFile:
     return ImageFile(picture().tobytes(), "a drawing")
 
 
-@cache
 def flat() -> ImageFile:
     """No way of resizing, cropping or padding can change a square of one colour."""
-    return _file(Image.new("RGB", (224, 224), (40, 110, 200)), "a plain blue square")
+    return filled((224, 224), (40, 110, 200))
+
+
+@cache
+def filled(size: tuple[int, int], colour: tuple[int, int, int]) -> ImageFile:
+    return _file(Image.new("RGB", size, colour), "a picture of one colour")
 
 
 @cache
@@ -40,7 +44,14 @@ def at_size(side: int) -> ImageFile:
 def compressed() -> tuple[ImageFile, ImageFile]:
     """A JPEG file, and its pixels as Pillow decodes them. JPEG decoders may differ in the last bits."""
     jpeg = _file(Image.open(io.BytesIO(plain().data)), "a JPEG image", "JPEG")
-    return jpeg, _file(Image.open(io.BytesIO(jpeg.data)), "that image as Pillow decodes it")
+    return jpeg, as_png(jpeg)
+
+
+def as_png(file: ImageFile) -> ImageFile:
+    """A JPEG file's pixels and EXIF data. Any other file stays as it is."""
+    if (image := Image.open(io.BytesIO(file.data))).format not in ("JPEG", "MPO"):
+        return file
+    return _file(image.convert("RGB"), "that image as Pillow decodes it", exif=image.getexif())
 
 
 def disguises(drops_alpha: bool = False) -> list[tuple[ImageFile, ImageFile]]:

@@ -7,9 +7,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from llava_trt.diagnosis.bugs.catalogue.image import has_images
-from llava_trt.diagnosis.bugs.entries import Parameters, Scene, entry, grid
-from llava_trt.diagnosis.bugs.steps import Run
+from llava_trt.diagnosis.explain.catalogue.image import has_images
+from llava_trt.diagnosis.explain.changes import Parameters, Scene, entry, grid
+from llava_trt.diagnosis.explain.plain import Run
 
 _POSITIONS_FIX = "Give each token, and each row of an image, the position after the one before it."
 _ROPE_FIX = "Take rope_theta and the rope scaling from the text config in config.json, and convert the model again."

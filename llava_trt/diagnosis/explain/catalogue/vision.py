@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from transformers.activations import ACT2FN
 
-from llava_trt.diagnosis.bugs.catalogue.image import has_images
-from llava_trt.diagnosis.bugs.entries import Parameters, Scene, entry, grid
-from llava_trt.diagnosis.bugs.steps import Run
+from llava_trt.diagnosis.explain.catalogue.image import has_images
+from llava_trt.diagnosis.explain.changes import Parameters, Scene, entry, grid
+from llava_trt.diagnosis.explain.plain import Run
 
 _ACTIVATIONS = ["gelu", "gelu_pytorch_tanh", "quick_gelu", "relu", "silu"]
 

@@ -5,8 +5,8 @@ import itertools
 
 from PIL import ExifTags, Image
 
-from llava_trt.diagnosis.bugs.entries import Scene, entry, grid
-from llava_trt.diagnosis.bugs.steps import Run
+from llava_trt.diagnosis.explain.changes import Scene, entry, grid
+from llava_trt.diagnosis.explain.plain import Run
 
 
 def has_images(scene: Scene) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from llava_trt.diagnosis.bugs.steps import Request
+from llava_trt.diagnosis.explain.plain import Request
 from llava_trt.diagnosis.recording.spelling import Spelling
 from llava_trt.diagnosis.recording.survey import Answer
 from llava_trt.dtypes import Array
@@ -10,7 +10,7 @@ from llava_trt.requests.cases import Case
 
 
 @dataclass(frozen=True, eq=False)
-class Sighting:
+class Observation:
     case: Case
     budget: int
     answer: Answer | None = None
@@ -43,12 +43,14 @@ class Sighting:
         return self.whole and not self.guessed and len(self.reply) < self.budget
 
 
-def sighting(spelling: Spelling, case: Case, budget: int, answer: Answer | None, shown: dict[str, Array]) -> Sighting:
+def observation(
+    spelling: Spelling, case: Case, budget: int, answer: Answer | None, shown: dict[str, Array]
+) -> Observation:
     if answer is None or answer.error:
-        return Sighting(case, budget, shown=shown)
+        return Observation(case, budget, shown=shown)
     if answer.token_ids:
-        return Sighting(case, budget, answer, list(answer.token_ids), True, shown=shown)
+        return Observation(case, budget, answer, list(answer.token_ids), True, shown=shown)
     if not answer.pieces:
-        return Sighting(case, budget, answer, spelling.encode(answer.text)[:budget], True, True, shown)
+        return Observation(case, budget, answer, spelling.encode(answer.text)[:budget], True, True, shown)
     reply = spelling.tokens(answer.text, answer.pieces)
-    return Sighting(case, budget, answer, reply, len(reply) == len(answer.pieces), shown=shown)
+    return Observation(case, budget, answer, reply, len(reply) == len(answer.pieces), shown=shown)

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
-from llava_trt.diagnosis.bugs.sightings import Sighting
-from llava_trt.diagnosis.bugs.steps import Run
+from llava_trt.diagnosis.explain.observations import Observation
+from llava_trt.diagnosis.explain.plain import Run
+from llava_trt.diagnosis.explore.probes import Level
 from llava_trt.diagnosis.stages import Span
 
 Parameters = Mapping[str, Any]
-Level = Literal["words", "flat", "detail", "shape", "file", "choices", "text"]
-"""The plainest evidence that shows a change: a prompt of words, an image of some kind, the tokens, or their text."""
 Apply = TypeVar("Apply", bound=Callable[..., None])
 
 
@@ -19,7 +18,7 @@ class Scene(NamedTuple):
     """What is not yet reproduced, and the run as it has been changed so far."""
 
     run: Run
-    seen: Sighting
+    seen: Observation
 
     @property
     def files(self) -> list[bytes]:

@@ -7,10 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from llava_trt.diagnosis.bugs import catalogue  # noqa: F401
-from llava_trt.diagnosis.bugs.entries import ENTRIES, Change, Changes, Entry, Scene, names
-from llava_trt.diagnosis.bugs.fitting import fitted
-from llava_trt.diagnosis.bugs.trials import BROKEN, Clue, Miss, Trials
+from llava_trt.diagnosis.explain import catalogue  # noqa: F401
+from llava_trt.diagnosis.explain.changed import ChangedReference
+from llava_trt.diagnosis.explain.changes import ENTRIES, Change, Changes, Entry, Scene, names
+from llava_trt.diagnosis.explain.clues import BROKEN, Clue, Miss
+from llava_trt.diagnosis.explain.fitting import fitted
 from llava_trt.dtypes import Array
 
 MOST_BUGS, MOST_CHANGES = 3, 6
@@ -33,8 +34,8 @@ class OutOfTime(Exception):
 
 
 class Search:
-    def __init__(self, trials: Trials, deadline: float) -> None:
-        self.trials, self.deadline = trials, deadline
+    def __init__(self, changed: ChangedReference, deadline: float) -> None:
+        self.changed, self.deadline = changed, deadline
         self.rivals: list[Changes] = [()]
         """The sets that reproduce every clue so far, the simplest first."""
         self.clues: list[Clue] = []
@@ -72,10 +73,10 @@ class Search:
     def miss(self, changes: Changes, clue: Clue) -> Miss:
         if time.monotonic() > self.deadline:
             raise OutOfTime
-        return self.trials.miss(changes, clue)
+        return self.changed.miss(changes, clue)
 
     def _passes(self, changes: Changes, clue: Clue) -> bool:
-        return not self.trials.gap(changes, clue) and self.miss(changes, clue).passes
+        return not self.changed.gap(changes, clue) and self.miss(changes, clue).passes
 
     def _keeps_earlier(self, changes: Changes) -> bool:
         """The cheapest clues came first, so most wrong guesses fall before the tower has to run."""
@@ -93,7 +94,7 @@ class Search:
         reached = self.miss(self.best, clue)
         near = [entry for entry in entries if entry.level == clue.level or (entry.stacks and reached.gap)]
         far = [entry for entry in entries if entry not in near]
-        last_pass, expanded = self.trials.passes + MOST_PASSES, list[Changes]()
+        last_pass, expanded = self.changed.passes + MOST_PASSES, list[Changes]()
 
         def unexpanded() -> Changes | None:
             """Sets that miss by the very same amount are the same to this clue."""
@@ -117,7 +118,7 @@ class Search:
         yield self._extended(self.best, near, clue, slack=1)
         expanded.clear()
         for _ in range(MOST_ROUNDS):
-            if self.trials.passes > last_pass or (closest := unexpanded()) is None:
+            if self.changed.passes > last_pass or (closest := unexpanded()) is None:
                 return
             expanded.append(closest)
             yield self._extended(closest, near, clue)
@@ -127,19 +128,19 @@ class Search:
 
     def _extended(self, changes: Changes, entries: list[Entry], clue: Clue, slack: int = 0) -> Iterator[Changes]:
         """With one more change. While the prompt's length is off, only a change that helps with that is tried."""
-        gap, named = self.trials.gap(changes, clue), names(changes)
+        gap, named = self.changed.gap(changes, clue), names(changes)
         for entry in entries if len(changes) < MOST_CHANGES else ():
             if not entry.stacks if entry.name in named else len(named) == MOST_BUGS:
                 continue
             guesses = []
-            with suppress(Exception), self.trials.run(changes) as run:  # An entry may not suit this model.
+            with suppress(Exception), self.changed.run(changes) as run:  # An entry may not suit this model.
                 guesses = list(entry.guesses(Scene(run, clue.seen)))
             self.tried |= {entry.name} if guesses else set()
             for guess in guesses:
                 if time.monotonic() > self.deadline:
                     raise OutOfTime
                 more = (*changes, Change(entry, tuple(guess.items())))
-                if more[-1] not in changes and self.trials.gap(more, clue) <= max(gap - 1, 0) + slack:
+                if more[-1] not in changes and self.changed.gap(more, clue) <= max(gap - 1, 0) + slack:
                     yield more
 
     def _fits(self, near_misses: dict[Changes, Miss], clue: Clue) -> Iterator[Changes]:

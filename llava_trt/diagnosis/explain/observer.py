@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from llava_trt.backends.hf.generic.inputs import with_image_processor
-from llava_trt.diagnosis.bugs.probes import Probe
-from llava_trt.diagnosis.bugs.sightings import Sighting, sighting
-from llava_trt.diagnosis.bugs.steps import Run
-from llava_trt.diagnosis.bugs.trials import TENSORS, Trials
 from llava_trt.diagnosis.checks.study import Study, shown_before
-from llava_trt.diagnosis.recording.distances import shared_steps
+from llava_trt.diagnosis.explain.changed import ChangedReference
+from llava_trt.diagnosis.explain.changes import Changes
+from llava_trt.diagnosis.explain.clues import TENSORS, clues_in
+from llava_trt.diagnosis.explain.observations import Observation, observation
+from llava_trt.diagnosis.explain.plain import Run
+from llava_trt.diagnosis.explore.probes import Probe
+from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.sides import torch_model
 from llava_trt.diagnosis.recording.spelling import spelling_of
-from llava_trt.diagnosis.reference import probes
 from llava_trt.dtypes import Array
 from llava_trt.engine.model import Model
 from llava_trt.numerics.floor import NOISE_MULTIPLE
@@ -41,7 +42,7 @@ class _Images(Sequence[bytes]):
         return self._cases[at].conversation().images[0].data
 
 
-class Witness:
+class Observer:
     def __init__(self, study: Study, reference: Model) -> None:
         self.study, pipeline = study, reference.pipeline
         prompter: Any = pipeline.prompt
@@ -59,37 +60,45 @@ class Witness:
         model = torch_model(reference)
         self.model_class = type(model).__name__
         self._start = partial(Run, model, processor, self.settings)
-        self.trials = self.trials_after(_Images(list(study.answers)[:256]))
+        self.changed = self.changed_after(_Images(list(study.answers)[:256]))
         self._spelling = spelling_of(reference.tokenizer)
-        self._seen: dict[Case, Sighting] = {}
+        self._seen: dict[Case, Observation] = {}
         self.twins: dict[tuple[Probe, int], Case] = {}
         self.requests = 0
         """How many requests of our own the subject was sent."""
 
-    def trials_after(self, earlier: Sequence[bytes]) -> Trials:
+    def changed_after(self, earlier: Sequence[bytes]) -> ChangedReference:
         """For a subject that was sent these pictures before."""
-        return Trials(partial(self._start, earlier), self._tolerances)
+        return ChangedReference(partial(self._start, earlier), self._tolerances, self._image_rows)
 
-    def own(self, case: Case) -> Sighting:
-        """The reference's."""
-        baseline = self.study.baseline
-        return sighting(self._spelling, case, baseline.budget(case), baseline.answers[case], {})
+    def plain_model_agrees(self, case: Case) -> bool:
+        """Whether transformers, with no change and none of our stages, gives the reference's reply."""
+        baseline, plain = self.study.baseline, ChangedReference(self._start, self._tolerances, lambda _: None)
+        own = observation(self._spelling, case, baseline.budget(case), baseline.answers[case], {})
+        return all(plain.miss((), clue).passes for clue in clues_in(own, "file"))
 
-    def sighting(self, case: Case) -> Sighting:
+    def same_answer(self, changes: Changes, seen: Observation, reproduced: bool = False) -> bool:
+        """Where the subject shows no answer, `reproduced` stands for it."""
+        if not seen.answer:
+            return reproduced
+        case, scorer = seen.case, self.study.scorer
+        return case.outcome(self.changed.reply(changes, seen), scorer) == case.outcome(seen.answer.text, scorer)
+
+    def observe(self, case: Case) -> Observation:
         if case not in self._seen:
             study, is_row = self.study, case in self.study.baseline.answers
             self.requests += not is_row
             answer = study.answers.get(case) if is_row else study.alone(case)
-            self._seen[case] = sighting(self._spelling, case, study.baseline.budget(case), answer, self._shown(case))
+            self._seen[case] = observation(self._spelling, case, study.baseline.budget(case), answer, self._shown(case))
         return self._seen[case]
 
     def _shown(self, case: Case) -> dict[str, Array]:
         """Only the tensors of stages that are at fault: to show the others would cost the subject time for nothing."""
         study = self.study
         wanted = [
-            study.at_fault("prompt", "preprocess"),
-            study.at_fault("image", "preprocess"),
-            study.at_fault("vision", "projector"),
+            study.found.blames("prompt", "preprocess"),
+            study.found.blames("image", "preprocess"),
+            study.found.blames("vision", "projector"),
         ]
         points = [point for point, want in zip(TENSORS, wanted, strict=True) if want]
         return {
@@ -105,17 +114,14 @@ class Witness:
         return {
             "pixel_values": PIXEL_TOLERANCE,
             "image_embeds": FLOOR_MULTIPLE * (tower.relative.value if tower else PIXEL_TOLERANCE),
-            "odds": NOISE_MULTIPLE * max(self._typical_rounding(), study.floors.logit_noise.minimum),
-            "choices": FLOOR_MULTIPLE * max(study.probe_floor.value, study.floors.logit_noise.value),
+            "odds": NOISE_MULTIPLE * study.floors.top_deviation.value,
+            "choices": FLOOR_MULTIPLE * study.floors.logit_noise.value,
         }
 
-    def _typical_rounding(self) -> float:
-        """By the search's own measure. The most that rounding moves any one logit would hide a wrong token."""
-        study, sizes = self.study, [0.0]
-        cases = probes.standard(study.reference)
-        exact, rough = (probes.answers(side, cases) for side in (study.reference.side, study.floors.side))
-        for own, other in ((exact[case], rough[case]) for case in cases if exact[case].top and rough[case].top):
-            steps = shared_steps(own, other)
-            differences = np.array(own.top[:steps]) - np.array(other.top[:steps])
-            sizes.append(float(np.sqrt(differences.var(axis=1).mean())))
-        return max(sizes)
+    def _image_rows(self, case: Case) -> Array | None:
+        """Another model's decoder may take more of a picture than its rows."""
+        reference = self.study.reference
+        records = Flow(case, reference.side)["image_embeds"] if reference.profile.facts.described else []
+        return (
+            np.concatenate([one["values"] for one in records]) if records and all(one.ok for one in records) else None
+        )

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llava_trt.diagnosis.bugs.catalogue.language import SCALES
-from llava_trt.diagnosis.bugs.entries import Parameters, Scene, entry, grid
-from llava_trt.diagnosis.bugs.steps import Run
+from llava_trt.diagnosis.explain.catalogue.language import SCALES
+from llava_trt.diagnosis.explain.changes import Parameters, Scene, entry, grid
+from llava_trt.diagnosis.explain.plain import Run
 from llava_trt.wording import quoted
 
 _PENALTY_FIX = "Turn off the engine's default penalty, or take it from generation_config.json."

@@ -1,1 +1,0 @@
-"""Naming a bug: change transformers until it reproduces the subject, then check on other prompts."""

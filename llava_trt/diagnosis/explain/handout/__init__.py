@@ -1,0 +1,1 @@
+"""The files for an engine's makers: a bug report, and a script that shows the bug."""

@@ -1,0 +1,1 @@
+"""Requests and pictures of our own."""
