@@ -2,7 +2,7 @@
 
     python eval/diagnose_cost.py QUESTIONS [--limit QUESTIONS] [--only healthy llama-server] [--output FOLDER]
 
-The model is SmolVLM-256M with one tile an image. The healthy engine is `onnx` in float32, built before the clock starts.
+The model is SmolVLM-256M with one tile an image. The healthy engine is `onnx` in float32, and is built beforehand.
 llama-server is the build of eval/llama_build.py that is patched to send one tile. Each measurement is a fresh process
 with no traces, and gets a fresh server. Exits with 1 if a target is missed.
 """
@@ -88,7 +88,8 @@ def main() -> int:
         met &= cost <= TARGETS[name]
         print(
             *result["summary"],
-            f"{name}: eval takes {engine:.0f} s, and {reference:.0f} s on hf. The diagnosis takes {result['seconds']:.0f} s"
+            f"{name}: eval takes {engine:.0f} s, and {reference:.0f} s on hf.",
+            f"The diagnosis takes {result['seconds']:.0f} s"
             + (f", with a first finding after {first:.0f} s" if first else "")
             + f". That is {cost:.2f} times their sum (target: at most {TARGETS[name]:g}).\n",
             sep="\n",

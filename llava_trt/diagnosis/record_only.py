@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from llava_trt.diagnosis.arguments import Arguments
+from llava_trt.diagnosis.checks import layers, tensors
 from llava_trt.diagnosis.checks.examine import record_reference
 from llava_trt.diagnosis.checks.picture_settings import with_resizer
 from llava_trt.diagnosis.checks.weights import reference_fingerprints
@@ -59,7 +60,12 @@ def record_only(opener: Opener, arguments: Arguments) -> dict[str, Any]:
     baseline = Baseline(reference, opener.cases(reference), options, limit)
     visible = SHOWABLE - overlap(reference.profile).unshown
     for precision in plan.precisions:
-        _, floors, _ = record_reference(baseline, precision, options.sweep, visible)
+        flows, floors, _ = record_reference(baseline, precision, options.sweep, visible)
+        # The rest is needed only for an engine that drifts.
+        for point in visible.intersection(tensors.POINTS):
+            floors.of_span(point, visible)
+        if "tower_layers" in visible:
+            layers.record_tower(baseline, floors, flows)
         if "image_embeds" in visible:
             floors.of_span("image_embeds", visible - {"tower_output"})
     for case in [*baseline.cases, *probe_answers(reference.side, probes.standard(reference.profile.reads_images))]:

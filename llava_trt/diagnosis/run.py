@@ -78,9 +78,10 @@ def run(
     precision, assumed = find_precision(subject, cases, arguments.loading, start)
     subject = with_same_settings(subject, cases, settings.resizer, start)
     if len(cases) > MANY and "requests" in subject.takes:
-        briefly = settings.model_copy(update={"sweep": False, "allow_kl": None})
+        plainly = settings.model_copy(update={"sweep": False, "allow_kl": None})
         with suppress(UserError):  # It may be the sample's alone. If it is not, the whole data raises it again.
-            examine(subject, spread(cases, SAMPLE), [], precision, briefly, scorer, rounds.next(), rounds.announce)
+            sample, early = spread(cases, SAMPLE), rounds.next()
+            examine(subject, sample, [], precision, plainly, scorer, early, rounds.announce, briefly=True)
 
     found = rounds.next()
     study = examine(subject, cases, data.questions, precision, settings, scorer, found, rounds.announce)

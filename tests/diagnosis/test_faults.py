@@ -98,6 +98,6 @@ def test_no_check_depends_on_anothers_having_run(bench, monkeypatch, name, serve
 
     usual = findings()
     backwards = {label: checks[::-1] for label, checks in reversed(examine.all_checks().items())}
-    monkeypatch.setattr(examine, "all_checks", lambda: backwards)
+    monkeypatch.setattr(examine, "all_checks", lambda _briefly=False: backwards)
     assert findings() == usual
     assert usual[0]

@@ -43,8 +43,9 @@ from llava_trt.wording import count
 _TENSORS = {*INPUT_POINTS, "logits"} - {"input_ids"}
 
 
-def all_checks() -> dict[str, Sequence[Declared]]:
-    return {
+def all_checks(briefly: bool = False) -> dict[str, Sequence[Declared]]:
+    """`briefly` leaves out those that take long and seldom give the first finding."""
+    first = {
         "Comparing configs and weights": (declared.config, declared.settings, weights.weights),
         "Comparing each stage's output": (
             controls.reference,
@@ -55,20 +56,20 @@ def all_checks() -> dict[str, Sequence[Declared]]:
             tensors.tensors,
         ),
         "Comparing logits": (language.logits, language.tokens, decoding.image_files, odds.odds),
-        "Checking batches, caches, the sampler and the text": (
+        "Checking the sampler and the text": (text.sampler, text.choices, text.detokenizer, text.scorer),
+    }
+    later = {
+        "Checking penalties, batches and caches": (
+            text.processed_logits,
             state.extra_outputs,
             state.batches,
             state.caches,
             state.rows_alone,
-            text.sampler,
-            text.processed_logits,
-            text.choices,
-            text.detokenizer,
-            text.scorer,
         ),
         "Comparing layers": (layers.tower_layers, layers.decoder_layers),
         "Injecting embeddings": (injection.injection,),
     }
+    return {**first, **({} if briefly else later)}
 
 
 def record_reference(
@@ -89,8 +90,9 @@ def record_reference(
             floors.of_passage(passage)
         for point in tensors.POINTS:
             if point in visible:
-                floors.of_span(point, visible)
-        layers.record(baseline, floors, flows, visible)
+                floors.of_span(point, visible, 1)
+        if "decoder_layers" in visible:
+            layers.record_decoder(baseline, floors, first)
         if "rgb" in visible and any(flow["rgb"] for flow in flows):
             inputs.decode_probes(baseline.side)
         controls.second_run(baseline, first)
@@ -107,6 +109,7 @@ def examine(
     scorer: Scorer | None,
     found: Measurements,
     announce: Callable[[], None],
+    briefly: bool = False,
 ) -> Study:
     """`announce` is called after each check."""
     reference = subject.reference
@@ -117,7 +120,7 @@ def examine(
     flows, floors, sweep = record_reference(baseline, precision, options.sweep and not by_text, subject.visible)
     if options.sweep and not (sweep or by_text):
         found.skip("the sweep, which the traces lack", essential=True)
-    if subject.subject.rounds_activations:
+    if subject.subject.rounds_activations and not briefly:
         floors.rounded_activations()  # While the reference is loaded.
     answers = flips.comparable(subject, baseline, _survey(subject, baseline), found)
     flipped = flips.record_flips(reference, baseline, floors, answers, scorer, found)
@@ -145,7 +148,7 @@ def examine(
         reference, subject, found, baseline, floors, answers, looked_into, flows, sweep, by_text, scorer, differ
     )
     tensors.find_joined_projector(study)
-    for label, checks in all_checks().items():
+    for label, checks in all_checks(briefly).items():
         with progress(label, len(checks), counts=True) as advance:
             for one in checks:
                 one(study)

@@ -40,7 +40,7 @@ def decode_probes(side: Side) -> list[Record]:
 
 @check("the images")
 def images(study: Study) -> None:
-    if not any(flow["rgb"] for flow in study.flows):
+    if not any(flow.case.has_images for flow in study.flows):
         return
     for point, difference in (("rgb", _image_difference), ("pixel_values", _pixel_difference)):
         if point not in study.subject.shows:

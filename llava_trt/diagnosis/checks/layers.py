@@ -1,6 +1,6 @@
 """Inside the tower and the decoder: the first layer that leaves the noise, and whether plain attention cures it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,12 +55,12 @@ def _decoder(passage: Passage) -> Stack:
     return Stack("language", "decoder", language_steps.decoder_taps, passage.inputs, shown, 0, passage.length)
 
 
-def record(baseline: Baseline, floors: Floors, flows: Sequence[Flow], visible: Collection[str]) -> None:
-    """The reference's layers for the first control, which are all that a healthy subject needs."""
-    images = [(flow, pixels) for flow in flows for pixels in flow["pixel_values"]]
-    if "decoder_layers" in visible:
-        _decoder(baseline.brief(flows[0])).record(baseline.side, floors)
-    if "tower_layers" in visible and images:
+def record_decoder(baseline: Baseline, floors: Floors, flow: Flow) -> None:
+    _decoder(baseline.brief(flow)).record(baseline.side, floors)
+
+
+def record_tower(baseline: Baseline, floors: Floors, flows: Sequence[Flow]) -> None:
+    if images := [(flow, pixels) for flow in flows for pixels in flow["pixel_values"]]:
         _tower(*images[0]).record(baseline.side, floors)
 
 
@@ -73,11 +73,13 @@ def _tower_drifts(study: Study) -> bool:
 def tower_layers(study: Study) -> None:
     subject = study.subject
     point = "tower_output" if "tower_output" in subject.shows else "image_embeds"
-    flows = [flow for flow in study.flows if flow["pixel_values"]]
+    flows = [flow for flow in study.flows if flow.case.has_images]
     if not flows:
         return
     if "tower_layers" not in subject.shows or "pixel_values" not in subject.takes or point not in subject.shows:
         study.lacks("the tower's layers", "shows tower_layers")
+        return
+    if not _tower_drifts(study):  # They cost three more passes, and can only say where an error starts.
         return
 
     def errors(flow: Flow, runner: Runner = subject) -> list[float]:
@@ -85,10 +87,9 @@ def tower_layers(study: Study) -> None:
         return [tensor_distance(*pair).relative for pair in zip(flow[point], shown, strict=True)]
 
     images = [(flow, at, error) for flow in flows for at, error in enumerate(errors(flow))]
-    drifts = _tower_drifts(study)
-    flow, at, _ = max(images, key=lambda image: image[2]) if drifts else images[0]
+    flow, at, _ = max(images, key=lambda image: image[2])
     stack = _tower(flow, flow["pixel_values"][at])
-    _check_layers(study, [stack, _tower(flows[0], flows[0]["pixel_values"][0])], drifts)
+    _check_layers(study, [stack, _tower(flows[0], flows[0]["pixel_values"][0])], drifts=True)
 
     def error(own: bool) -> float | None:
         if own:
@@ -96,7 +97,7 @@ def tower_layers(study: Study) -> None:
         got = Flow(flow.case, _plainly(study), flow.at(["pixel_values"]))[point][at]
         return tensor_distance(flow[point][at], got).relative if got.ok else None
 
-    if drifts and (floor := study.floors.of_span(point, subject.visible)):
+    if floor := study.floors.of_span(point, subject.visible):
         _check_attention(study, stack, error, floor.relative)
 
 

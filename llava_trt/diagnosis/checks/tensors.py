@@ -32,7 +32,7 @@ def tensors(study: Study) -> None:
         pairs = output_pairs(study, point)[::-1]
         if point == "spliced" and any(got.error for _, _, got in output_pairs(study, "text_embeds")):
             study.found.skip(f"{name}, as the engine gives no token embeddings", essential=True)
-        elif pairs and (floor := study.floors.of_span(point, subject.visible)):
+        elif pairs and (floor := _floor(study, point, pairs)):
             _check(study, point, pairs, floor)
         elif pairs:
             study.found.skip(f"{name}, for which rounding could not be measured", essential=True)
@@ -40,9 +40,20 @@ def tensors(study: Study) -> None:
             study.found.skip(f"{name}, which the reference could not make from the engine's own input", essential=True)
 
 
+def _floor(study: Study, point: str, pairs: list[Pair]) -> Floor | None:
+    """More samples of rounding can only raise it, so they are taken only if the first leaves a doubt."""
+    floor, errors = (
+        study.floors.of_span(point, study.subject.visible, 1),
+        [tensor_distance(*pair[1:]) for pair in pairs],
+    )
+    if floor and all(floor.allows(error.relative, error.worst_row_error) for error in errors):
+        return floor
+    return study.floors.of_span(point, study.subject.visible)
+
+
 def find_joined_projector(study: Study) -> None:
     """A caller's tower may hold the projector, with a projector stage that only passes its rows on."""
-    flow = next((flow for flow in study.flows if flow["pixel_values"]), None)
+    flow = next((flow for flow in study.flows if flow.case.has_images), None)
     if flow is None or not {"pipeline", "tower_output"} <= study.subject.shows:
         return
     given = flow.at(["pixel_values"])

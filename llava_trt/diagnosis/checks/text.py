@@ -15,7 +15,7 @@ from llava_trt.numerics.floor import NoiseFloor
 from llava_trt.requests.cases import Case
 from llava_trt.wording import count, number, place, quoted
 
-REPLAYED_REPLIES = 256
+REPLAYED_REPLIES, PENALISED_TOKENS = 256, 16
 # A sampler may apply its penalties in 16 bits.
 SCORE_ROUNDING = 1e-4
 
@@ -75,6 +75,8 @@ def processed_logits(study: Study) -> None:
     sampling = study.baseline.sampling(flow.case, engine.profile.sampling)
     any_will_do = found.judgement == "noise" and "inputs_embeds" in study.subject.takes
     inputs = study.baseline.brief(flow).inputs[:2] if any_will_do else (flow.prompt, flow.embeds)
+    if any_will_do:
+        sampling = sampling.override(max_new_tokens=min(study.baseline.budget(flow.case), PENALISED_TOKENS))
     run = engine.side.run(steps.sampler, *inputs, sampling)
     if run.ok and run["gap"] is not None:
         evidence = f"Its processed logits lie {number(run['gap'])} from a replay of its settings."

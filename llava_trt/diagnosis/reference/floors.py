@@ -40,6 +40,9 @@ class Floor:
         floor = cls.of(errors)
         return cls(floor.relative, NoiseFloor(floor.worst_row.measured, TOWER_ROW_MULTIPLE * floor.relative.value))
 
+    def allows(self, relative: float, worst_row: float) -> bool:
+        return self.relative.judge(relative) == "noise" and self.worst_row.judge(worst_row) != "fault"
+
     def applied(self, relative: float, worst_row: float) -> dict[str, Any]:
         """The fields by which a `Check` is judged."""
         return {"error": relative, "floor": self.relative, "worst_row": (worst_row, self.worst_row)}
@@ -68,11 +71,11 @@ class Floors:
         self.top_deviation = NoiseFloor(max(sample.top_deviation for sample in self._whole), minimum)
         """Their usual change."""
 
-    def of_span(self, point: str, visible: Collection[str]) -> Floor | None:
+    def of_span(self, point: str, visible: Collection[str], samples: int = SAMPLE) -> Floor | None:
         """For a tensor that is computed from the nearest visible points. None if it cannot be measured here."""
         passed, errors = upstream(point, visible)[0], []
         inputs = [source for source in upstream(point)[0] if source not in passed]
-        for flow in self._flows:
+        for flow in [flow for flow in self._flows if flow[point]][:samples]:
             rough = self._rough(Flow(flow.case, self.side, flow.at(inputs)), passed)
             pairs = zip(flow[point], rough[point], strict=True)
             errors += [tensor_distance(*pair) for pair in pairs if not pair[1].unavailable]
