@@ -1,14 +1,18 @@
 """Naming the bug: a sample of eval/bug_bench.py's examination, and what a report then holds."""
 
+import io
 import json
 import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from eval.bug_bench import BugBench, named_bugs
 from eval.bug_cases import cases
+from eval.bug_engine import Engine
 from eval.bug_server import serving
 from eval.planted_bugs import BUGS
 from llava_trt import diagnose
@@ -121,3 +125,15 @@ def test_the_report_shows_the_bugs_and_its_script_reproduces_them(examiner, tmp_
 
     saved = Measurements.model_validate_json((tmp_path / "measurements.json").read_text())
     assert summary.result(saved, judge(saved))["causes"] == json.loads(json.dumps(result["causes"]))
+
+
+def test_an_ignored_rotation_is_named_in_an_engine_that_drops_alpha(examiner):
+    engine = Engine(checkpoint := examiner.checkpoint(CASES["EXIF ignored"].model))
+    engine.read_images = lambda files: [
+        Image.fromarray(np.array(Image.open(io.BytesIO(x)).convert("RGB"))) for x in files
+    ]
+    with serving(engine) as url:
+        data = examiner.questions(CASES["EXIF ignored"].pictures)
+        result = diagnose(url, data, reference=checkpoint, dtype="float32", max_new_tokens=4)
+    assert "drops alpha" in result["summary"][-1]
+    assert [bug["name"] for bug in named_bugs(result)] == ["exif-ignored"]

@@ -17,7 +17,6 @@ from llava_trt.diagnosis.explain.changes import Changes
 from llava_trt.diagnosis.explain.clues import BROKEN, FAR, Clue, Facet, Miss, difference, texts_of
 from llava_trt.diagnosis.explain.observations import Observation
 from llava_trt.diagnosis.explain.plain import Prepared, Run
-from llava_trt.diagnosis.stages import IMAGE_STAGES
 from llava_trt.dtypes import Array
 from llava_trt.requests.cases import Case
 
@@ -52,11 +51,11 @@ class ChangedReference:
         """How often the language model has run."""
 
     @contextmanager
-    def run(self, changes: Changes, case: Case | None = None) -> Iterator[Run]:
-        """With the case that it is for, the tower runs only if a change lies before the language model."""
+    def run(self, changes: Changes, seen: Observation | None = None) -> Iterator[Run]:
+        """With the request that it is for, the tower runs only if a change bears on its output."""
         rows = None
-        if case and not _of(changes, *IMAGE_STAGES):
-            rows = self._features.made(case, partial(self._image_rows, case))
+        if seen and self._has_same_features(changes, seen):
+            rows = self._features.made(seen.case, partial(self._image_rows, seen.case))
         with self._start() as run, torch.no_grad():
             if rows is not None:
                 _skip_tower(run, torch.from_numpy(rows))
@@ -99,7 +98,7 @@ class ChangedReference:
     def _reply(self, changes: Changes, seen: Observation) -> str:
         """Greedy. One pass gives as much of it as is the subject's."""
         prepared = self.prepared(changes, seen)
-        with self.run(changes, seen.case) as run:
+        with self.run(changes, seen) as run:
             reply: list[int] = []
             for logits, token in zip(run.raw(run.logits(prepared, seen.reply)), [*seen.reply, None], strict=True):
                 reply.append(int(run.scores(logits, prepared.token_ids, reply).argmax()))
@@ -111,15 +110,21 @@ class ChangedReference:
     def opening(self, changes: Changes, seen: Observation) -> tuple[int, float]:
         """The prompt's length and the first token's log-probability, as the script prints them."""
         prepared = self.prepared(changes, seen)
-        with self.run(changes, seen.case) as run:
+        with self.run(changes, seen) as run:
             first = run.reported(run.raw(run.logits(prepared, seen.reply))[0], prepared.token_ids, [])
             return len(prepared.token_ids), round(float(first.log_softmax(-1).max()), 4)
 
     def _measure(self, changes: Changes, clue: Clue) -> Array:
         seen, facet = clue.seen, clue.facet
         prepared = Prepared([], {}) if facet == "text" else self.prepared(changes, seen)
-        with self.run(changes, seen.case if facet in ("odds", "choices") else None) as run:
+        with self.run(changes, seen if facet in ("odds", "choices") else None) as run:
             return difference(run, prepared, clue) / self._tolerances.get(facet, 1)
+
+    def _has_same_features(self, changes: Changes, seen: Observation) -> bool:
+        if _of(changes, "vision", "projector") or not seen.case.has_images:
+            return False
+        sides = (changes, ()) if _of(changes, "image", "preprocess") else ()
+        return len({_digest(self.prepared(side, seen).tensors) for side in sides}) <= 1
 
     def _remember(self, run: Run, changes: Changes) -> None:
         tower, logits = _of(changes, "vision", "projector"), run.logits

@@ -11,8 +11,9 @@ from llava_trt.diagnosis.explain.observations import Observation
 from llava_trt.diagnosis.explain.observer import Observer
 from llava_trt.diagnosis.explain.proof import Proof, calls_for, is_settled, mostly, without
 from llava_trt.diagnosis.explain.search import SHRINK, OutOfTime, Search
-from llava_trt.diagnosis.explore import pictures, probes
+from llava_trt.diagnosis.explore import probes
 from llava_trt.diagnosis.explore.probes import Level
+from llava_trt.diagnosis.recording.distances import own_gap
 from llava_trt.requests.cases import Case, spread
 
 LEAST_NEEDED = 2
@@ -20,13 +21,16 @@ LEAST_NEEDED = 2
 SEARCH_ROWS, PROOF_ROWS = 4, 256
 SEARCH_SHARE = 0.7
 """Of the time. The rest is kept for the proof."""
+SPARE_SHARE = 0.1
+"""Of the time, for further bugs once those in hand give the subject's changed answers."""
 MOST_UNSOLVED, MOST_RETRIES, MOST_REQUESTS = 2, 3, 32
 
 
 class Inquiry:
     def __init__(self, observer: Observer, rows: list[Case], seconds: float) -> None:
         self.observer, self.study, self.changed = observer, observer.study, observer.changed
-        self._deadline = time.monotonic() + seconds
+        self._seconds = seconds
+        self._deadline = self._spare_deadline = time.monotonic() + seconds
         self.search = Search(self.changed, time.monotonic() + SEARCH_SHARE * seconds)
         flipped = [case for case in self.study.flipped if case in rows]
         most = min(SEARCH_ROWS, max(len(rows) // 3, 1))
@@ -47,24 +51,23 @@ class Inquiry:
         return self._prove() if self.search.best else Proof()
 
     def _explore(self) -> None:
-        rows, search = list(map(self._reproducible, self.used)), self.search
-
-        def rows_hold() -> bool:
-            clues = [clue for seen in rows for clue in clues_in(seen, "file")]
-            return bool(search.best) and all(search.miss(search.best, clue).passes for clue in clues)
-
+        rows, search = list(map(self.observer.observe, self.used)), self.search
         asks = "requests" in self.study.subject.takes
         checked: Changes = ()
         for probe in self.ladder() if asks else ():
             self._ask(probe)
             if search.best != checked:
                 checked = search.best
-                if len({frozenset(names(rival)) for rival in search.rivals}) == 1 and rows_hold():
+                if (
+                    len({frozenset(names(rival)) for rival in search.rivals}) == 1
+                    and search.best
+                    and all(map(self._holds, rows))
+                ):
                     break
             if any(clue.facet == "odds" for clue in self._unsolved) and not rows[0].shown:
                 break  # Every later probe holds this fault too.
         for seen in rows:
-            self._take(seen, "file")
+            self._take(self._reproducible(seen), "file")
         if (
             asks
             and self.study.reference.profile.reads_images
@@ -85,12 +88,25 @@ class Inquiry:
             )
             yield from probes.with_images(tiled=2 * strip < square)
 
-    def _reproducible(self, row: Case) -> Observation:
-        """No change decodes a JPEG file as another library does, so the search would spend all its time on that."""
-        if any(check.name == pictures.compressed()[0].name and check.unsettled for check in self.study.found.checks):
-            copy = probes.with_png_files(row, self.study.baseline.budget(row))
-            row = row if copy.conversation() == row.conversation() else copy
-        return self.observer.observe(row)
+    def _reproducible(self, seen: Observation) -> Observation:
+        """No change decodes a JPEG file as another library does. If that matters, a PNG copy takes the row's place."""
+        copy = probes.with_png_files(seen.case, seen.budget)
+        can_ask = "requests" in self.study.subject.takes and copy.conversation() != seen.case.conversation()
+        if not (can_ask and seen.answer) or self._holds(seen):
+            return seen
+        other = self.observer.observe(copy)
+        gap = other.answer and own_gap(seen.answer, other.answer)
+        return other if gap and gap > self.study.floors.top_deviation.value else seen
+
+    def _holds(self, seen: Observation) -> bool:
+        return all(self.search.miss(self.search.best, clue).passes for clue in clues_in(seen, "file"))
+
+    def _hurry_if_answers_are_explained(self) -> None:
+        best, rows = self.search.best, list(map(self.observer.observe, self.used))
+        has_flips = any(case in self.study.flipped for case in self.used)
+        if best and has_flips and all(self.observer.same_answer(best, seen) or self._holds(seen) for seen in rows):
+            self._spare_deadline = min(self._spare_deadline, time.monotonic() + SPARE_SHARE * self._seconds)
+            self.search.deadline = min(self.search.deadline, self._spare_deadline)
 
     def _ask(self, probe: probes.Probe) -> None:
         self.probes[seen := self.observer.observe(probe.case(0))] = probe
@@ -102,6 +118,7 @@ class Inquiry:
         for clue in clues_in(seen, level):
             if (stuck and clue.facet != "text") or self.search.holds(clue):
                 continue
+            self._hurry_if_answers_are_explained()
             hopeless = sum(other.facet == clue.facet for other in self._unsolved) >= MOST_UNSOLVED
             if hopeless or not self.search.solve(clue):
                 self._unsolved.append(clue)
@@ -117,13 +134,15 @@ class Inquiry:
             failed = next((seen for seen, passed in proof.rows.items() if not passed and self._far_off(seen)), None)
             if failed is None or any(clue.facet != "text" for clue in self._unsolved):
                 break
-            with suppress(OutOfTime):
-                if self._take(self._reproducible(failed.case), "file") and self.search.best != proof.changes:
-                    self.used.append(failed.case)
-                    self._unused.remove(failed.case)
-                    proof = self._test()
-                    continue
-            break
+            try:
+                self._take(self._reproducible(failed), "file")
+            except OutOfTime:
+                self.out_of_time = True
+            if self.search.best == proof.changes:
+                break
+            self.used.append(failed.case)
+            self._unused.remove(failed.case)
+            proof = self._test()
         return proof
 
     def _narrow(self, proof: Proof) -> bool:

@@ -122,7 +122,9 @@ class Run(ExitStack):
     def flatten(self, image: Image.Image) -> Image.Image:
         if self.ground:
             image = Image.alpha_composite(Image.new("RGBA", image.size, self.ground), image.convert("RGBA"))
-        return image.convert("RGB")
+        flat = image.convert("RGB")
+        flat.info = {}  # The processor would apply any EXIF rotation that is left.
+        return flat
 
     def render(self, turns: Turns, continuing: bool) -> str:
         outline, texts = self.outline(turns, continuing)

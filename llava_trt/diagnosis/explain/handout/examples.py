@@ -75,7 +75,7 @@ def _more_of_our_own(inquiry: Inquiry, proof: Proof) -> Iterator[Observation]:
     """The search stops asking once it has the bug, and never asks in the shape of the user's requests."""
     observer, asked = inquiry.observer, {seen.case.digest for seen in inquiry.probes}
     yield from (observer.observe(case) for (probe, _), case in observer.twins.items() if probe.frame is None)
-    cases = [probes.stand_in(clues[-1].seen.case) for clues in proof.needed.values()]
+    cases = list(map(probes.stand_in, [*(clues[-1].seen.case for clues in proof.needed.values()), inquiry.used[0]]))
     if any(case.conversation().images for case in cases):
         cases += [probe.case(0) for probe in probes.disguises(inquiry.study.subject.drops_alpha)]
     cases += [probe.case(0) for probe in inquiry.ladder() if probe.frame is None]
