@@ -20,7 +20,7 @@ test-gpu: .venv/.installed-dev
 test-peers: .venv/.installed-dev
 	$(BIN)/python eval/llama_build.py
 	$(BIN)/python eval/real_servers.py
-	$(BIN)/pytest -q -s -m peers tests
+	$(BIN)/pytest -q -n 2 --dist worksteal -m peers tests
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -25,7 +25,7 @@ class Saved(BaseModel):
     model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings", defer_build=True)
 
 
-class Check(Saved):
+class Finding(Saved):
     stage: Stage | None
     """For a span, its likeliest. None for a control, or a comparison from end to end."""
     span: Span = ()
@@ -63,7 +63,7 @@ class Check(Saved):
         return self.floor.judge_multiples(self.multiples or [self.floor.multiple(self.error)], self.worst_row)
 
 
-def blames(checks: Iterable[Check], *stages: Stage) -> bool:
+def blames(checks: Iterable[Finding], *stages: Stage) -> bool:
     """Whether one of the checks found a fault in a span that holds one of the stages."""
     return any(check.is_fault and not set(stages).isdisjoint(check.stages) for check in checks)
 
@@ -265,7 +265,7 @@ class Measurements(Saved):
     degenerate: list[Index] = Field(default_factory=list)
     followed: list[Index] = Field(default_factory=list)
     """The rows that were followed stage by stage."""
-    checks: list[Check] = Field(default_factory=list)
+    checks: list[Finding] = Field(default_factory=list)
     curves: list[Curve] = Field(default_factory=list)
     injection: list[Pairing] = Field(default_factory=list)
     restored: dict[str, list[Index]] = Field(default_factory=dict)
@@ -289,12 +289,12 @@ class Measurements(Saved):
     unmeasured: list[str] = Field(default_factory=list)
     """The gaps in `not_checked` that rule out a pass."""
 
-    def add(self, stage: Stage | None, name: str, evidence: str, **fields: Any) -> Check:
-        self.checks.append(check := Check(stage=stage, name=name, evidence=evidence, **fields))
+    def add(self, stage: Stage | None, name: str, evidence: str, **fields: Any) -> Finding:
+        self.checks.append(check := Finding(stage=stage, name=name, evidence=evidence, **fields))
         return check
 
     @property
-    def faults(self) -> list[Check]:
+    def faults(self) -> list[Finding]:
         return [check for check in self.checks if check.is_fault]
 
     def blames(self, *stages: Stage) -> bool:

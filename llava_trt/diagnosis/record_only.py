@@ -9,7 +9,7 @@ from llava_trt.diagnosis.checks import layers, tensors
 from llava_trt.diagnosis.checks.examine import record_reference
 from llava_trt.diagnosis.checks.picture_settings import with_resizer
 from llava_trt.diagnosis.checks.weights import reference_fingerprints
-from llava_trt.diagnosis.explore import probes
+from llava_trt.diagnosis.explore import pictures, probes
 from llava_trt.diagnosis.opening import Opener
 from llava_trt.diagnosis.recording.profile import Precision
 from llava_trt.diagnosis.reference.baseline import Baseline, probe_answers
@@ -64,6 +64,8 @@ def record_only(opener: Opener, arguments: Arguments) -> dict[str, Any]:
         # The rest is needed only for an engine that drifts.
         for point in visible.intersection(tensors.POINTS):
             floors.of_span(point, visible)
+        if reference.profile.reads_images:
+            floors.of_probes(probes.about(pictures.plain()))
         if "tower_layers" in visible:
             layers.record_tower(baseline, floors, flows)
         if "image_embeds" in visible:

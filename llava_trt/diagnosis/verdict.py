@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Bug, Check, Earlier, Flip, Measurements
+from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Bug, Earlier, Finding, Flip, Measurements
 from llava_trt.diagnosis.stages import LANGUAGE_STAGES, STAGES, TABLE, Span, Stage, in_order
 from llava_trt.numerics.floor import NOISE_MULTIPLE, is_near_tie
 from llava_trt.requests.questions import Index
@@ -20,7 +20,7 @@ class Cause:
     stage: Stage
     stages: Span
     """Every stage that the evidence cannot tell from it, itself included."""
-    checks: list[Check]
+    checks: list[Finding]
     """The decisive ones first."""
     restored: list[Index] | None
     reproduced: list[Index]
@@ -118,7 +118,7 @@ def _with_bugs(causes: list[Cause], bugs: list[Bug], whole: bool) -> list[Cause]
     return sorted(named, key=lambda cause: -cause.cost) + others
 
 
-def _within(check: Check, causes: list[Cause]) -> bool:
+def _within(check: Finding, causes: list[Cause]) -> bool:
     return any(cause.bug and set(cause.stages) & set(check.stages) for cause in causes)
 
 
@@ -129,14 +129,14 @@ def _is_near_tie(flip: Flip, logit_noise: float) -> bool:
     return is_near_tie(flip.margin, logit_noise) and is_near_tie(flip.lead or 0, NOISE_MULTIPLE * logit_noise)
 
 
-def _accounted_for(check: Check, causes: list[Cause]) -> bool:
+def _accounted_for(check: Finding, causes: list[Cause]) -> bool:
     """A comparison from end to end is bound to fail once a stage within it has."""
     if check.stage is None:
         return any(set(cause.stages) & set(check.span) for cause in causes)
     return any(check in cause.checks for cause in causes)
 
 
-def _doubt(check: Check) -> str:
+def _doubt(check: Finding) -> str:
     return f"Unclear, in {listed(check.stages, joiner='or')}: {check.evidence}" if check.stage else check.evidence
 
 
@@ -184,7 +184,7 @@ def _causes(found: Measurements, stages: dict[Stage, Status]) -> list[Cause]:
     return sorted(causes, key=lambda cause: (-cause.cost if found.flips else 0, STAGES.index(cause.stage)))
 
 
-def _cause(found: Measurements, stage: Stage, span: Span, checks: list[Check]) -> Cause:
+def _cause(found: Measurements, stage: Stage, span: Span, checks: list[Finding]) -> Cause:
     checks = [check for check in checks if check.judgement != "noise"]
     checks.sort(key=lambda check: (not check.decisive, check.judgement != "fault"))
     fix = next((check.fix for check in checks if check.fix), found.advice.get(stage, TABLE[stage].advice))

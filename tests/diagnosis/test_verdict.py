@@ -3,7 +3,7 @@ import math
 import pytest
 
 from llava_trt.diagnosis.checks.flips import is_degenerate
-from llava_trt.diagnosis.measurements import REFERENCE_CONTROL, Check, Flip, Measurements, Said
+from llava_trt.diagnosis.measurements import REFERENCE_CONTROL, Finding, Flip, Measurements, Said
 from llava_trt.diagnosis.reference.floors import Floor
 from llava_trt.diagnosis.report import summary
 from llava_trt.diagnosis.verdict import judge
@@ -11,7 +11,7 @@ from llava_trt.numerics.floor import NoiseFloor
 
 
 def check(stage, multiple, name="logits"):
-    return Check(stage=stage, name=name, error=multiple / 100, floor=NoiseFloor(0.01, 0), evidence="")
+    return Finding(stage=stage, name=name, error=multiple / 100, floor=NoiseFloor(0.01, 0), evidence="")
 
 
 def flip(margin):
@@ -82,4 +82,4 @@ def test_degenerate_text(text, degenerate):
 def test_a_patch_that_magnifies_rounding_is_no_fault_of_the_tower(worst_row, verdict):
     """The floor and the first error are those of SmolVLM-256M's healthy float32 tower, on different MMBench images."""
     fields = Floor.of_tower([(3.6e-6, 2.7e-5)]).applied(1.3e-5, worst_row)
-    assert judge(measured(Check(stage="vision", name="tower features", evidence="", **fields))).verdict == verdict
+    assert judge(measured(Finding(stage="vision", name="tower features", evidence="", **fields))).verdict == verdict

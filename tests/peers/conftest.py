@@ -9,7 +9,6 @@ import pytest
 
 import llava_trt
 from llava_trt.client.completion import IMAGE
-from llava_trt.cores import usable_cores
 
 EVAL = Path(__file__).parents[2] / "eval"
 sys.path.append(str(EVAL))
@@ -17,7 +16,7 @@ sys.path.append(str(EVAL))
 import llama_server as launcher  # noqa: E402
 from llama_build import EXACT, EXACT_TEMPLATE, MODEL, ONE_TILE, PYTHON, STOCK, gguf  # noqa: E402
 
-QUESTIONS = int(os.environ.get("LLAVA_TRT_TEST_QUESTIONS", 12))
+QUESTIONS = int(os.environ.get("LLAVA_TRT_TEST_QUESTIONS", 6))
 """How many of the benchmark's 45 questions the slowest tests ask."""
 
 __all__ = ["EXACT", "MODEL", "ONE_TILE", "STOCK", "gguf", "llama_server"]
@@ -37,7 +36,7 @@ def llama_server(build, kind="f16", exact_prompt=False):
     flags = ("--chat-template-file", str(EXACT_TEMPLATE)) if exact_prompt else ()
     flags += ("-c", "16384") if build == STOCK else ()  # It cuts each image into 17 tiles.
     files = map(str, (gguf(kind), build / "llama-server", gguf("mmproj")))
-    with launcher.llama_server(*files, usable_cores(), flags) as url:
+    with launcher.llama_server(*files, 1, flags) as url:  # The suite runs a process on each core.
         yield url
 
 
@@ -55,5 +54,6 @@ def ids_of(reference, conversation):
 
 
 @pytest.fixture(scope="session")
-def traces(tmp_path_factory):
-    return os.environ.get("LLAVA_TRT_TEST_TRACES") or tmp_path_factory.mktemp("traces")
+def traces(tmp_path_factory, worker_id):
+    own = tmp_path_factory.getbasetemp()
+    return os.environ.get("LLAVA_TRT_TEST_TRACES") or (own if worker_id == "master" else own.parent) / "traces"

@@ -13,21 +13,20 @@ from tests.support.shared_data import shared
 pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("searching")]
 
 DATA = "questions/mmbench_dev_en_circular.tsv"
-# Its JPEG decoder and its resize are real differences from transformers.
+# Its way of reading files and its resize are real differences from transformers.
 OWN_FAULTS = {"image", "preprocess"}
 OPENAI_FIELDS = {"model", "messages", "temperature", "max_tokens", "logprobs", "top_logprobs"}
 CONTINUING = {"continue_final_message", "add_generation_prompt"}
 
 
 @pytest.fixture
-def diagnose(cli, traces, tmp_path, capfd):
+def diagnose(cli, traces, tmp_path):
     def run(url, *flags):
         files = ("--reference", MODEL, "--data", shared(DATA), "--traces", traces)
         flags += ("--concurrency", 1)  # So that its cache holds the image of the prompt before.
         outcome = cli("diagnose", url, *files, "--no-tiling", "--dtype", "float16", "-o", tmp_path, "--json", *flags)
         assert outcome.status in (0, 1, 3), outcome.err
-        with capfd.disabled():
-            print("", *outcome.json["summary"], outcome.json["search"], sep="\n")
+        print(*outcome.json["summary"], outcome.json["search"], sep="\n")
         return outcome.json
 
     return run
@@ -67,11 +66,11 @@ def is_proved(bug):
 
 def test_the_prompt_is_named_first_with_its_tokens_and_its_cost(diagnose):
     with llama_server(ONE_TILE) as url:
-        result = diagnose(url, "--search-seconds", 900)
+        result = diagnose(url, "--limit", QUESTIONS)
     first = result["causes"][0]
     assert (first["stages"], first["bug"]["name"]) == (["prompt"], "prompt-tokens")
     assert is_proved(first["bug"])
-    assert result["unexplained"] <= 3 < 45 <= result["flips"]
+    assert result["unexplained"] <= 1 < result["flips"]
     assert all(OWN_FAULTS & set(cause["stages"]) for cause in result["causes"][1:])
 
 

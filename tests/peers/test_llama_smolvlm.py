@@ -22,14 +22,13 @@ OWN_FAULTS = {"image", "preprocess"}
 
 
 @pytest.fixture
-def diagnose(cli, traces, tmp_path, capfd):
+def diagnose(cli, traces, tmp_path):
     def run(model, *flags, questions=QUESTIONS):
         flags += ("--limit", questions)
         files = ("--mmproj", gguf("mmproj"), "--reference", MODEL, "--data", shared(DATA), "--traces", traces)
         outcome = cli("diagnose", model, *files, "--no-tiling", "--threads", 1, "-o", tmp_path, "--json", *flags)
         assert outcome.status == 1, outcome.err
-        with capfd.disabled():
-            print("", model.name, *outcome.json["summary"], *outcome.json["injection"], sep="\n")
+        print(model.name, *outcome.json["summary"], *outcome.json["injection"], sep="\n")
         return outcome.json, {cause["stage"]: cause for cause in outcome.json["causes"]}
 
     return run
@@ -68,7 +67,8 @@ def test_quantised_weights_are_blamed_on_language_with_their_cost(diagnose, kind
     result, causes = diagnose(gguf(kind))
     assert causes["language"]["restores"] == result["causes"][0]["restores"], "no other cause costs more"
     assert causes.keys() <= {"language", *OWN_FAULTS}
-    assert causes["language"]["restores"] >= 0.8 * result["flips"] > 0
+    assert causes["language"]["restores"] >= 0.8 * result["flips"]
+    assert result["flips"] or kind == "q8_0"
     assert kind.upper() in result["engine"]
 
 

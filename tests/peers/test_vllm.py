@@ -34,14 +34,13 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture
-def diagnose(cli, traces, tmp_path, capfd):
+def diagnose(cli, traces, tmp_path):
     def run(address, *flags):
         jsonl(data := tmp_path / "requests.jsonl", BODIES)
         flags += ("--reference", real_servers.MODEL, "--no-tiling", "--data", data, "--traces", traces)
         outcome = cli("diagnose", address, *flags, "-o", tmp_path / "report", "--json")
         assert outcome.status in (0, 1, 3), outcome.err
-        with capfd.disabled():
-            print("", *outcome.json["summary"], outcome.json["not_checked"], outcome.json["search"], sep="\n")
+        print(*outcome.json["summary"], outcome.json["not_checked"], outcome.json["search"], sep="\n")
         return outcome.json
 
     return run

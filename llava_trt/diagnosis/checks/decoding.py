@@ -30,10 +30,11 @@ def image_files(study: Study) -> None:
         study.found.skip("ignored images, EXIF rotation and transparency, as the replies had no log-probabilities")
         return
     repeat = gap_between(drawing, ask(study.subject, pictures.plain(), "again"))
+    rounding = study.floors.of_probes(probes.about(pictures.plain()))
     # The same pixels leave no room for rounding, so here the floor is what a repeat shows.
-    floor = NoiseFloor(0, max(study.floors.top_gap.value / FAULT_MULTIPLE, study.floors.top_gap.minimum))
+    floor = NoiseFloor(0, max(rounding.value / FAULT_MULTIPLE, rounding.minimum))
     if floor.judge(repeat) != "noise":
-        floor = study.floors.top_gap
+        floor = rounding
     if floor.judge(repeat) != "noise" or not _reference_tells_apart(study, pictures.flat(), floor):
         study.found.skip("ignored images, EXIF rotation and transparency, which the probes cannot tell from noise")
     elif floor.judge(gap_between(flat, drawing)) == "noise":
@@ -46,7 +47,7 @@ def image_files(study: Study) -> None:
         for disguised, plain in pictures.disguises(study.subject.drops_alpha):
             _compare(study, disguised, plain, floor)
         if study.rows_differ:
-            _compare(study, *pictures.compressed(), study.floors.top_gap)
+            _compare(study, *pictures.compressed(), rounding)
 
 
 def _reuses_images(study: Study, drawing: Replies, floor: NoiseFloor) -> bool:

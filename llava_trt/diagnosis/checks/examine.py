@@ -21,7 +21,7 @@ from llava_trt.diagnosis.checks import (
     text,
     weights,
 )
-from llava_trt.diagnosis.checks.needs import Declared, list_gaps
+from llava_trt.diagnosis.checks.needs import Check, list_gaps
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.explore import pictures, probes
 from llava_trt.diagnosis.measurements import Measurements
@@ -43,7 +43,7 @@ from llava_trt.wording import count
 _TENSORS = {*INPUT_POINTS, "logits"} - {"input_ids"}
 
 
-def all_checks(briefly: bool = False) -> dict[str, Sequence[Declared]]:
+def all_checks(briefly: bool = False) -> dict[str, Sequence[Check]]:
     """`briefly` leaves out those that take long and seldom give the first finding."""
     first = {
         "Comparing configs and weights": (declared.config, declared.settings, weights.weights),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
-from llava_trt.diagnosis.measurements import Check, Curve
+from llava_trt.diagnosis.measurements import Curve, Finding
 from llava_trt.diagnosis.recording import language_steps as steps
 from llava_trt.diagnosis.recording.distances import LogitDistance, from_position, logit_distance
 from llava_trt.diagnosis.recording.routes import Values
@@ -42,7 +42,7 @@ class Reading:
 
 
 class _Compared(NamedTuple):
-    checks: list[Check]
+    checks: list[Finding]
     curves: list[Curve]
     furthest: Passage | None = None
     """The passage on which prefill is furthest off, if that is beyond the noise."""
@@ -157,7 +157,7 @@ def _read(study: Study, passage: Passage, prefilled: Record | None, decoded: Rec
     return readings | {"prefill": Reading(passage, distance, first.error)}
 
 
-def _measure(study: Study, path: Stage, name: str, readings: Sequence[Reading], floor: Floor) -> Check:
+def _measure(study: Study, path: Stage, name: str, readings: Sequence[Reading], floor: Floor) -> Finding:
     worst = max(readings, key=lambda reading: reading.relative)
     distances = [reading.distance for reading in readings if reading.distance]
     figures, fix = {}, None
@@ -177,10 +177,10 @@ def _measure(study: Study, path: Stage, name: str, readings: Sequence[Reading], 
         evidence += " transformers overflows at this precision too."
         fix = study.advice("overflow", _OVERFLOW_FIX)
     judged = floor.applied(worst.relative, max(reading.worst_row for reading in readings))
-    return Check(stage=path, name=name, evidence=evidence, figures=figures, fix=fix, **judged)
+    return Finding(stage=path, name=name, evidence=evidence, figures=figures, fix=fix, **judged)
 
 
-def _with_span(study: Study, found: Check, prefill_drifts: bool) -> Check:
+def _with_span(study: Study, found: Finding, prefill_drifts: bool) -> Finding:
     """Whatever the subject hides before its language model is judged with the prefill."""
     hidden = [stage for stage in span_of("logits", study.subject.visible) if stage not in study.found.absent]
     if not found.unsettled:
@@ -190,7 +190,7 @@ def _with_span(study: Study, found: Check, prefill_drifts: bool) -> Check:
     return found
 
 
-def _check_sweep(study: Study, path: Stage, readings: Sequence[Reading]) -> tuple[Check, Passage]:
+def _check_sweep(study: Study, path: Stage, readings: Sequence[Reading]) -> tuple[Finding, Passage]:
     """Each length has its own floor. The shortest length with the gravest result speaks for the sweep."""
     checks = []
     for reading in readings:
@@ -211,7 +211,7 @@ def _check_sweep(study: Study, path: Stage, readings: Sequence[Reading]) -> tupl
     return found, passage
 
 
-def _check_forcing(study: Study, runs: dict[Passage, tuple[Record | None, Record]]) -> list[Check]:
+def _check_forcing(study: Study, runs: dict[Passage, tuple[Record | None, Record]]) -> list[Finding]:
     decoded = {passage: run[1]["token_ids"] for passage, run in runs.items() if run[1].ok}
     if "forced_ids" not in study.subject.takes or not decoded:
         return []
@@ -220,7 +220,7 @@ def _check_forcing(study: Study, runs: dict[Passage, tuple[Record | None, Record
     if dropped:
         evidence = f"Forced to emit {dropped[0].token_ids[:6]}, the engine emits {decoded[dropped[0]][:6]}."
     return [
-        Check(stage="sampling", name="forced tokens", evidence=evidence, error=len(dropped), decisive=bool(dropped))
+        Finding(stage="sampling", name="forced tokens", evidence=evidence, error=len(dropped), decisive=bool(dropped))
     ]
 
 

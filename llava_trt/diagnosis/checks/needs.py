@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from llava_trt.diagnosis.checks.study import Study
-from llava_trt.diagnosis.measurements import Check
+from llava_trt.diagnosis.measurements import Finding
 from llava_trt.wording import listed
 
 Comparison = Callable[[Study], None]
@@ -25,7 +25,7 @@ _WORDS = {
 
 
 @dataclass(frozen=True)
-class Declared:
+class Check:
     what: str
     run: Comparison
     needs: tuple[str, ...]
@@ -37,11 +37,11 @@ class Declared:
     by_span: bool
     """It blames whatever lies between two visible points, so requests that show other points are checked apart."""
 
-    def __call__(self, study: Study) -> list[Check]:
+    def __call__(self, study: Study) -> list[Finding]:
         """Its findings."""
         return study.once(self._findings)
 
-    def _findings(self, study: Study) -> list[Check]:
+    def _findings(self, study: Study) -> list[Finding]:
         claimed, before = study.claimed, len(study.found.checks)
         for part in study.parts() if self.by_span else [study]:
             if self.unless and has(part, self.unless):
@@ -57,8 +57,8 @@ class Declared:
 
 def check(
     what: str, *needs: str, unless: str | None = None, essential: bool = False, by_span: bool = False
-) -> Callable[[Comparison], Declared]:
-    return lambda run: Declared(what, run, needs, unless, essential, by_span)
+) -> Callable[[Comparison], Check]:
+    return lambda run: Check(what, run, needs, unless, essential, by_span)
 
 
 def has(study: Study, need: str) -> bool:

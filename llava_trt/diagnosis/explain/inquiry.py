@@ -30,7 +30,7 @@ class Inquiry:
     def __init__(self, observer: Observer, rows: list[Case], seconds: float) -> None:
         self.observer, self.study, self.changed = observer, observer.study, observer.changed
         self._seconds = seconds
-        self._deadline = self._spare_deadline = time.monotonic() + seconds
+        self._deadline = time.monotonic() + seconds
         self.search = Search(self.changed, time.monotonic() + SEARCH_SHARE * seconds)
         flipped = [case for case in self.study.flipped if case in rows]
         most = min(SEARCH_ROWS, max(len(rows) // 3, 1))
@@ -90,9 +90,9 @@ class Inquiry:
 
     def _reproducible(self, seen: Observation) -> Observation:
         """No change decodes a JPEG file as another library does. If that matters, a PNG copy takes the row's place."""
-        copy = probes.with_png_files(seen.case, seen.budget)
-        can_ask = "requests" in self.study.subject.takes and copy.conversation() != seen.case.conversation()
-        if not (can_ask and seen.answer) or self._holds(seen):
+        if not ("requests" in self.study.subject.takes and seen.answer) or self._holds(seen):
+            return seen
+        if (copy := probes.with_png_files(seen.case, seen.budget)).conversation() == seen.case.conversation():
             return seen
         other = self.observer.observe(copy)
         gap = other.answer and own_gap(seen.answer, other.answer)
@@ -101,12 +101,12 @@ class Inquiry:
     def _holds(self, seen: Observation) -> bool:
         return all(self.search.miss(self.search.best, clue).passes for clue in clues_in(seen, "file"))
 
-    def _hurry_if_answers_are_explained(self) -> None:
+    def _hurry_if_answers_are_explained(self, in_hand: Observation) -> None:
         best, rows = self.search.best, list(map(self.observer.observe, self.used))
+        rows += [in_hand] * (in_hand.case in self.study.flipped)
         has_flips = any(case in self.study.flipped for case in self.used)
         if best and has_flips and all(self.observer.same_answer(best, seen) or self._holds(seen) for seen in rows):
-            self._spare_deadline = min(self._spare_deadline, time.monotonic() + SPARE_SHARE * self._seconds)
-            self.search.deadline = min(self.search.deadline, self._spare_deadline)
+            self.search.deadline = min(self.search.deadline, time.monotonic() + SPARE_SHARE * self._seconds)
 
     def _ask(self, probe: probes.Probe) -> None:
         self.probes[seen := self.observer.observe(probe.case(0))] = probe
@@ -118,7 +118,7 @@ class Inquiry:
         for clue in clues_in(seen, level):
             if (stuck and clue.facet != "text") or self.search.holds(clue):
                 continue
-            self._hurry_if_answers_are_explained()
+            self._hurry_if_answers_are_explained(seen)
             hopeless = sum(other.facet == clue.facet for other in self._unsolved) >= MOST_UNSOLVED
             if hopeless or not self.search.solve(clue):
                 self._unsolved.append(clue)
@@ -138,6 +138,7 @@ class Inquiry:
                 self._take(self._reproducible(failed), "file")
             except OutOfTime:
                 self.out_of_time = True
+            self.search.deadline = self._deadline
             if self.search.best == proof.changes:
                 break
             self.used.append(failed.case)

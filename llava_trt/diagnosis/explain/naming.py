@@ -19,7 +19,7 @@ from llava_trt.diagnosis.explain.proof import Proof, without
 from llava_trt.diagnosis.measurements import Bug, Reproduction, SearchResult
 from llava_trt.diagnosis.recording.sides import Unavailable, torch_model
 from llava_trt.progress import progress
-from llava_trt.requests.cases import Case
+from llava_trt.requests.cases import Case, by_kind
 from llava_trt.requests.questions import Index
 
 SEARCH = "the search for the bug"
@@ -43,7 +43,8 @@ def _with_observer(study: Study, what: str, work: Callable[[Observer, list[Case]
         if not rows or torch_model(reference) is None or not hasattr(reference.pipeline.prompt, "processor"):
             raise Unavailable("")
         observer = Observer(study, reference)
-        if not observer.plain_model_agrees(min(rows, key=lambda case: baseline.answers[case].prompt_tokens or 0)):
+        shortest = (min(kind, key=lambda case: baseline.answers[case].prompt_tokens or 0) for kind in by_kind(rows))
+        if not all(map(observer.plain_model_agrees, shortest)):
             study.found.skip(f"{what}, since plain transformers does not give the reference's reply to these prompts")
             return None
         try:

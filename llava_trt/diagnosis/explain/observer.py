@@ -15,7 +15,7 @@ from llava_trt.diagnosis.explain.clues import TENSORS, clues_in
 from llava_trt.diagnosis.explain.observations import Observation, observation
 from llava_trt.diagnosis.explain.plain import Run
 from llava_trt.diagnosis.explore.probes import Probe
-from llava_trt.diagnosis.recording.routes import Flow
+from llava_trt.diagnosis.recording.routes import stored_features
 from llava_trt.diagnosis.recording.sides import torch_model
 from llava_trt.diagnosis.recording.spelling import spelling_of
 from llava_trt.dtypes import Array
@@ -24,7 +24,7 @@ from llava_trt.numerics.floor import NOISE_MULTIPLE
 from llava_trt.requests.cases import Case
 
 # Two libraries' resizes by the same filter differ by up to one step of 255.
-PIXEL_TOLERANCE = 5e-3
+RESIZE_TOLERANCE = 5e-3
 FLOOR_MULTIPLE = 2
 _SAMPLING = {"repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "min_new_tokens"}
 
@@ -112,8 +112,8 @@ class Observer:
         study = self.study
         tower = "image_embeds" in study.subject.shows and study.floors.of_span("image_embeds", {"pixel_values"})
         return {
-            "pixel_values": PIXEL_TOLERANCE,
-            "image_embeds": FLOOR_MULTIPLE * (tower.relative.value if tower else PIXEL_TOLERANCE),
+            "pixel_values": RESIZE_TOLERANCE,
+            "image_embeds": FLOOR_MULTIPLE * (tower.relative.value if tower else RESIZE_TOLERANCE),
             "odds": NOISE_MULTIPLE * study.floors.top_deviation.value,
             "choices": FLOOR_MULTIPLE * study.floors.logit_noise.value,
         }
@@ -121,7 +121,5 @@ class Observer:
     def _image_rows(self, case: Case) -> Array | None:
         """Another model's decoder may take more of a picture than its rows."""
         reference = self.study.reference
-        records = Flow(case, reference.side)["image_embeds"] if reference.profile.facts.described else []
-        return (
-            np.concatenate([one["values"] for one in records]) if records and all(one.ok for one in records) else None
-        )
+        records = stored_features(reference.side, case) if reference.profile.facts.described else None
+        return np.concatenate([one["values"] for one in records]) if records else None

@@ -48,10 +48,13 @@ def compressed() -> tuple[ImageFile, ImageFile]:
 
 
 def as_png(file: ImageFile) -> ImageFile:
-    """A JPEG file's pixels and EXIF data. Any other file stays as it is."""
+    """A JPEG file's pixels and EXIF rotation. Any other file stays as it is."""
     if (image := Image.open(io.BytesIO(file.data))).format not in ("JPEG", "MPO"):
         return file
-    return _file(image.convert("RGB"), "that image as Pillow decodes it", exif=image.getexif())
+    exif = Image.Exif()
+    if (turn := image.getexif().get(ExifTags.Base.Orientation)) in range(2, 9):
+        exif[ExifTags.Base.Orientation] = int(turn)
+    return _file(image.convert("RGB"), "that image as Pillow decodes it", exif=exif or None)
 
 
 def disguises(drops_alpha: bool = False) -> list[tuple[ImageFile, ImageFile]]:

@@ -135,7 +135,8 @@ def without_images(case: Case) -> Case:
 
 def with_png_files(case: Case, new_tokens: int) -> Case:
     """The same request, with each JPEG file's pixels in a file that every decoder reads alike."""
-    return _with_parts(case, new_tokens, lambda part, _role: part if isinstance(part, str) else pictures.as_png(part))
+    copy = _with_parts(case, new_tokens, lambda part, _role: part if isinstance(part, str) else pictures.as_png(part))
+    return replace(copy, row=case.row)  # It is the user's, and no probe.
 
 
 def stand_in(case: Case) -> Case:

@@ -8,10 +8,10 @@ import numpy as np
 
 from llava_trt.diagnosis.recording.profile import Profile
 from llava_trt.diagnosis.recording.sketch import PIXEL_TOLERANCE
-from llava_trt.diagnosis.recording.survey import Answer, top_logprobs
+from llava_trt.diagnosis.recording.survey import Answer
 from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.dtypes import Array, numpy_dtype
-from llava_trt.numerics.floor import NOISE_MULTIPLE, is_near_tie, typical
+from llava_trt.numerics.floor import NOISE_MULTIPLE, is_near_tie
 from llava_trt.numerics.metrics import (
     TensorError,
     centred,
@@ -69,9 +69,6 @@ class LogitDistance:
     top1: float
     largest_change: float
     largest_logit: float
-    top_gap: float
-    """By the likeliest logits alone, which is all that a server shows: the largest change, and the usual one."""
-    top_deviation: float
 
 
 def logit_distance(
@@ -90,8 +87,6 @@ def logit_distance(
     reference = centred(expected["logits"][[rows[position] for position in positions]][:, columns])
     candidate = centred(np.array(found))
     error = tensor_error(reference, candidate)
-    with np.errstate(invalid="ignore"):
-        tops = top_logprobs(reference), top_logprobs(candidate)
     return LogitDistance(
         positions,
         kl_divergence(reference, candidate).tolist(),
@@ -100,8 +95,6 @@ def logit_distance(
         top1_agreement(reference, candidate),
         float(np.nan_to_num(np.abs(candidate - reference).max(), nan=np.inf, posinf=np.inf)),
         float(np.abs(reference).max()),
-        logit_gap(*tops),
-        typical(deviations(*tops)),
     )
 
 

@@ -13,6 +13,20 @@ Values = Mapping[str, Sequence[Record]]
 PER_IMAGE = ("rgb", "pixel_values", "tower_output", "image_embeds")
 
 
+def stored_features(side: Side, case: Case) -> list[Record] | None:
+    """The reference's image embeddings, if it has answered about these pictures. An engine's cache is under test."""
+    files, records = case.conversation().images, []
+    for file in files if side.traces else ():
+        inputs, model = (file, len(files) > 1), side.as_loaded
+        record = side.recall("features", inputs)
+        if not record and model and (cached := model.pipeline.features.get(file, model.pipeline.groups(files))):
+            record = side.remember("features", inputs, {"values": cached.rows})
+        if not record:
+            return None
+        records.append(record)
+    return records or None
+
+
 class Flow:
     """Each value is computed when it is first asked for, from the `known` ones where it can be."""
 
@@ -48,23 +62,8 @@ class Flow:
         return [self.side.run(step, *inputs) for inputs in calls]
 
     def _seen_before(self, point: str) -> list[Record] | None:
-        """The reference's tower need not run again on a picture of its survey. An engine's cache is under test."""
-        side = self.side
-        if point != "image_embeds" or "tower_output" in self._values or not (self._has_own_images and side.traces):
-            return None
-        files, records = self.case.conversation().images, []
-        for inputs in ((file, len(files) > 1) for file in files):
-            record, model = side.recall("features", inputs), side.as_loaded
-            if (
-                not record
-                and model
-                and (cached := model.pipeline.features.get(inputs[0], model.pipeline.groups(files)))
-            ):
-                record = side.remember("features", inputs, {"values": cached.rows})
-            if not record:
-                return None
-            records.append(record)
-        return records
+        skips_tower = point == "image_embeds" and self._has_own_images and "tower_output" not in self._values
+        return stored_features(self.side, self.case) if skips_tower else None
 
     def _calls(self, point: str) -> tuple[Step, list[tuple[Any, ...]]]:
         """A point's step, and the inputs of each of its calls."""

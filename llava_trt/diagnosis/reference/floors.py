@@ -4,25 +4,34 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from llava_trt.diagnosis.recording import language_steps
-from llava_trt.diagnosis.recording.distances import LogitDistance, logit_distance, tensor_distance
+from llava_trt.diagnosis.recording.distances import (
+    LogitDistance,
+    answer_gap,
+    deviations,
+    logit_distance,
+    tensor_distance,
+)
 from llava_trt.diagnosis.recording.profile import Precision
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.sides import Side, torch_model
+from llava_trt.diagnosis.recording.survey import top_logprobs
 from llava_trt.diagnosis.recording.traces import Record
-from llava_trt.diagnosis.reference.baseline import Baseline, Passage
+from llava_trt.diagnosis.reference.baseline import Baseline, Passage, probe_answers
 from llava_trt.diagnosis.stages import INPUT_POINTS, upstream
 from llava_trt.engine.model import Model
 from llava_trt.errors import NumericalError, UserError
-from llava_trt.numerics.floor import MIN_RELATIVE_ERROR, NoiseFloor
+from llava_trt.numerics.floor import MIN_RELATIVE_ERROR, NoiseFloor, typical
 from llava_trt.progress import progress
+from llava_trt.requests.cases import Case
 
 SAMPLE = 3
 # A trained tower has a few patches that magnify rounding, and the sample's images may hold none of them.
 TOWER_ROW_MULTIPLE = 10
-_OVERFLOWED = LogitDistance([], [], math.inf, math.inf, 0, math.inf, 1, math.inf, math.inf)
+_OVERFLOWED = LogitDistance([], [], math.inf, math.inf, 0, math.inf, 1)
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class Floor:
         return self.relative.judge(relative) == "noise" and self.worst_row.judge(worst_row) != "fault"
 
     def applied(self, relative: float, worst_row: float) -> dict[str, Any]:
-        """The fields by which a `Check` is judged."""
+        """The fields by which a `Finding` is judged."""
         return {"error": relative, "floor": self.relative, "worst_row": (worst_row, self.worst_row)}
 
 
@@ -66,10 +75,19 @@ class Floors:
         minimum = MIN_RELATIVE_ERROR * max(sample.largest_logit for sample in self._whole)
         self.logit_noise = NoiseFloor(max(sample.largest_change for sample in self._whole), minimum)
         """The largest change in one logit."""
-        self.top_gap = NoiseFloor(max(sample.top_gap for sample in self._whole), minimum)
-        """The same among the likeliest logits."""
-        self.top_deviation = NoiseFloor(max(sample.top_deviation for sample in self._whole), minimum)
-        """Their usual change."""
+
+    @cached_property
+    def top_deviation(self) -> NoiseFloor:
+        """The usual change in a reply's likeliest logits, which are all that a server shows."""
+        sizes = [0.0]
+        for flow in self._flows:
+            passage = self._baseline.passage(flow)
+            source = flow if self.precision.vision_dtype == "float32" else Flow(flow.case, self.side)
+            rough = self.side.run(language_steps.prefill_path, source.prompt, source.embeds, passage.token_ids)
+            if rough.ok:
+                tops = (top_logprobs(one["logits"][-len(passage.token_ids) :]) for one in (passage.expected, rough))
+                sizes.append(typical(deviations(*tops)))
+        return NoiseFloor(max(sizes), self.logit_noise.minimum)
 
     def of_span(self, point: str, visible: Collection[str], samples: int = SAMPLE) -> Floor | None:
         """For a tensor that is computed from the nearest visible points. None if it cannot be measured here."""
@@ -91,6 +109,16 @@ class Floors:
     def language(self, positions: int, own: LogitDistance | None = None, with_tower: bool = False) -> Floor:
         samples = [*(self._whole if with_tower else self.samples), *filter(None, [own])]
         return Floor.of([(sample.relative, sample.worst_row) for sample in samples], positions)
+
+    def of_probes(self, cases: Sequence[Case]) -> NoiseFloor:
+        """For the gap between two answers' likeliest logits, measured in that way on these requests of our own."""
+        expected, rough = (probe_answers(side, cases) for side in (self._baseline.side, self.side))
+        gaps = [
+            math.inf if self.overflowed(rough[case].error) else answer_gap(expected[case], rough[case]) or 0
+            for case in rough
+            if case in expected and not expected[case].error
+        ]
+        return NoiseFloor(max(gaps), self.logit_noise.minimum) if gaps else self.logit_noise
 
     def rounded_activations(self) -> LogitDistance | None:
         """What rounding each product's input to 8 bits does to the reference. It magnifies any other rounding."""
