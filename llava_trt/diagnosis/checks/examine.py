@@ -48,8 +48,6 @@ def all_checks(briefly: bool = False) -> dict[str, Sequence[Check]]:
     first = {
         "Comparing configs and weights": (declared.config, declared.settings, weights.weights),
         "Comparing each stage's output": (
-            controls.reference,
-            controls.repeat,
             inputs.images,
             prompts.tokens,
             prompts.counts,
@@ -59,6 +57,7 @@ def all_checks(briefly: bool = False) -> dict[str, Sequence[Check]]:
         "Checking the sampler and the text": (text.sampler, text.choices, text.detokenizer, text.scorer),
     }
     later = {
+        "Running each side again": (controls.reference, controls.repeat),
         "Checking penalties, batches and caches": (
             text.processed_logits,
             state.extra_outputs,
@@ -73,7 +72,7 @@ def all_checks(briefly: bool = False) -> dict[str, Sequence[Check]]:
 
 
 def record_reference(
-    baseline: Baseline, precision: Precision, sweep: bool, visible: frozenset[str]
+    baseline: Baseline, precision: Precision, sweep: bool, visible: frozenset[str], briefly: bool = False
 ) -> tuple[list[Flow], Floors, list[Passage]]:
     """All that the diagnosis of a healthy subject needs of the reference, in one visit."""
     flows = baseline.follow(baseline.controls if visible & _TENSORS else baseline.controls[:SAMPLE], visible)
@@ -88,14 +87,14 @@ def record_reference(
     with progress("Recording the reference's layers"):
         for passage in passages:
             floors.of_passage(passage)
-        for point in tensors.POINTS:
-            if point in visible:
-                floors.of_span(point, visible, 1)
-        if "decoder_layers" in visible:
-            layers.record_decoder(baseline, floors, first)
+        for point in (point for point in tensors.POINTS if point in visible and precision.is_narrow):
+            floors.of_span(point, visible, 1)
         if "rgb" in visible and any(flow["rgb"] for flow in flows):
             inputs.decode_probes(baseline.side)
-        controls.second_run(baseline, first)
+        if not briefly:
+            if "decoder_layers" in visible:
+                layers.record_decoder(baseline, floors, first)
+            controls.second_run(baseline, first)
         text.known_texts(baseline)
     return flows, floors, passages
 
@@ -117,7 +116,8 @@ def examine(
     if "requests" not in subject.takes and not options.controls:  # Someone chose each of its requests.
         options = options.model_copy(update={"controls": len(cases)})
     baseline = Baseline(reference, cases, options, subject.subject.max_seq_len or reference.profile.max_positions)
-    flows, floors, sweep = record_reference(baseline, precision, options.sweep and not by_text, subject.visible)
+    by_length = options.sweep and not by_text
+    flows, floors, sweep = record_reference(baseline, precision, by_length, subject.visible, briefly)
     if options.sweep and not (sweep or by_text):
         found.skip("the sweep, which the traces lack", essential=True)
     if subject.subject.rounds_activations and not briefly:

@@ -10,7 +10,7 @@ from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.recording.distances import tensor_distance
 from llava_trt.diagnosis.recording.input_steps import IMAGE
 from llava_trt.diagnosis.recording.traces import Record
-from llava_trt.diagnosis.reference.floors import Floor
+from llava_trt.diagnosis.reference.floors import SAMPLE, Floor
 from llava_trt.diagnosis.stages import IMAGE_STAGES, INPUT_POINTS, LINKS, STAGE_OF, Span, span_of, within_rounding
 from llava_trt.numerics.metrics import TensorError, tensor_error
 from llava_trt.wording import amount, count, place
@@ -41,14 +41,13 @@ def tensors(study: Study) -> None:
 
 
 def _floor(study: Study, point: str, pairs: list[Pair]) -> Floor | None:
-    """More samples of rounding can only raise it, so they are taken only if the first leaves a doubt."""
-    floor, errors = (
-        study.floors.of_span(point, study.subject.visible, 1),
-        [tensor_distance(*pair[1:]) for pair in pairs],
-    )
-    if floor and all(floor.allows(error.relative, error.worst_row_error) for error in errors):
-        return floor
-    return study.floors.of_span(point, study.subject.visible)
+    """More samples of rounding can only raise it, so they are taken only while a doubt is left."""
+    errors, floor = [tensor_distance(expected, got) for _, expected, got in pairs], None
+    for samples in (1, SAMPLE) if study.floors.precision.is_narrow else (0, SAMPLE):
+        floor = study.floors.of_span(point, study.subject.visible, samples)
+        if floor and all(floor.allows(error.relative, error.worst_row_error) for error in errors):
+            break
+    return floor
 
 
 def find_joined_projector(study: Study) -> None:

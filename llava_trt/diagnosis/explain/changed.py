@@ -90,6 +90,12 @@ class ChangedReference:
 
         return self._prepared.made((_of(changes, "image", "preprocess", "prompt", "vision"), seen), prepare)
 
+    def has_shown_image_rows(self, changes: Changes, seen: Observation) -> bool:
+        """Whether the prompt has as many as the subject's."""
+        token_ids = self.prepared(changes, seen).token_ids
+        with self.run(()) as run:
+            return bool(token_ids.count(run.image_id) == np.sum(seen.shown["input_ids"] < 0))
+
     def reply(self, changes: Changes, seen: Observation) -> str:
         if (changes, seen) not in self._replies:
             self._replies[changes, seen] = self._reply(changes, seen)

@@ -92,6 +92,12 @@ class Search:
         """Ever less likely candidates. `near_misses` holds the results of the rounds before."""
         entries = [entry for entry in ENTRIES if _bears_on(entry, clue)]
         reached = self.miss(self.best, clue)
+        if (
+            clue.facet == "input_ids"
+            and reached is not BROKEN
+            and self.changed.has_shown_image_rows(self.best, clue.seen)
+        ):
+            entries = [entry for entry in entries if "prompt" in entry.stages]
         near = [entry for entry in entries if entry.level == clue.level or (entry.stacks and reached.gap)]
         far = [entry for entry in entries if entry not in near]
         last_pass, expanded = self.changed.passes + MOST_PASSES, list[Changes]()

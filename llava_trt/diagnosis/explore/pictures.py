@@ -53,7 +53,7 @@ def as_png(file: ImageFile) -> ImageFile:
         return file
     exif = Image.Exif()
     if (turn := image.getexif().get(ExifTags.Base.Orientation)) in range(2, 9):
-        exif[ExifTags.Base.Orientation] = int(turn)
+        exif[ExifTags.Base.Orientation] = turn
     return _file(image.convert("RGB"), "that image as Pillow decodes it", exif=exif or None)
 
 

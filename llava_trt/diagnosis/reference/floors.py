@@ -90,7 +90,10 @@ class Floors:
         return NoiseFloor(max(sizes), self.logit_noise.minimum)
 
     def of_span(self, point: str, visible: Collection[str], samples: int = SAMPLE) -> Floor | None:
-        """For a tensor that is computed from the nearest visible points. None if it cannot be measured here."""
+        """For a tensor that is computed from the nearest visible points. None if it cannot be measured here.
+
+        With no samples, it is the least that counts as rounding.
+        """
         passed, errors = upstream(point, visible)[0], []
         inputs = [source for source in upstream(point)[0] if source not in passed]
         for flow in [flow for flow in self._flows if flow[point]][:samples]:
@@ -98,7 +101,8 @@ class Floors:
             pairs = zip(flow[point], rough[point], strict=True)
             errors += [tensor_distance(*pair) for pair in pairs if not pair[1].unavailable]
         floor_of = Floor.of_tower if "tower_output" in passed else Floor.of
-        return floor_of([(error.relative, error.worst_row_error) for error in errors]) if errors else None
+        sizes = [(error.relative, error.worst_row_error) for error in errors] if samples else [(0.0, 0.0)]
+        return floor_of(sizes) if sizes else None
 
     def of_passage(self, passage: Passage) -> LogitDistance | None:
         """None if the reference cannot measure it here."""
