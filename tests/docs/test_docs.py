@@ -45,7 +45,7 @@ def test_the_readme_runs_and_its_story_ends_as_told(checkpoints, models, cli, tm
     (tmp_path / "cat.jpg").write_bytes(tiny.picture(format="JPEG"))
     served = []
     monkeypatch.setattr("uvicorn.Server.run", lambda server, _sockets: served.append(server))  # It would never return.
-    with stand_in_server("openai", models("idefics3", tiling=False)) as url:
+    with stand_in_server("openai", models("idefics3")) as url:
         outcomes = [(words[0], cli(*words)) for code in blocks(README, "sh") for words in commands(locally(code))]
 
     story = [("build", 0), ("diagnose", 1), ("build", 0), ("diagnose", 0)]
