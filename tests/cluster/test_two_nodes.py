@@ -164,7 +164,7 @@ def test_a_diagnosis_on_the_cluster_equals_the_local_one(
     asked_here, start = [], _Surveyor.start
     monkeypatch.setattr(_Surveyor, "start", lambda self, case: asked_here.append(self) or start(self, case))
     done, spread = diagnose("spread", "--threads", 1, "--ray", cluster.address)
-    assert done.err.count("on Ray (2 x") == 2
+    assert len(re.findall(r"on Ray \(2 x .*\)\.\.\.$", done.err, re.MULTILINE)) == 2
     assert not asked_here
     assert [cause["stage"] for cause in spread["causes"]] == ["projector"]
     assert spread["flips"]
