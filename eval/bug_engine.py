@@ -6,14 +6,17 @@ It is written on transformers alone, so that it shares no mistake with the diagn
 import base64
 import hashlib
 import io
+import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from PIL import Image, ImageOps
+
+from eval.bug_sampling import Sampling, cut, first_stop, penalised, without_started_character, without_started_stop
 
 Messages = list[dict[str, Any]]
 Tensor = torch.Tensor
@@ -34,13 +37,42 @@ class Step:
     logprobs: Tensor
 
 
+@dataclass(eq=False)
+class Job:
+    """One reply: what was asked for, and how far it has come."""
+
+    messages: Messages
+    continuing: bool = False
+    sampling: Sampling = field(default_factory=Sampling)
+    stops: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    streamed: bool = False
+    index: int = 0
+    """Among the request's `n` replies."""
+    prepared: Prepared = field(init=False)
+    reply: list[int] = field(default_factory=list)
+    text: str = ""
+    """Cut before any stop string. Until the end, it is kept up only for a stream or for stop strings."""
+    stopped_by_string: bool = False
+    finish_reason: str | None = None
+    """stop, length or cancelled."""
+
+
 def load_model(checkpoint: Path | str, dtype: str, attention: str = "sdpa") -> Any:
     options = {"dtype": getattr(torch, dtype), "attn_implementation": attention}
     return transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, **options).eval()
 
 
 class Engine:
-    """Greedy, one request at a time. A bug is planted by replacing a method or by changing the model."""
+    """A bug is planted by replacing a method or by changing the model. It may read `job` and `running`."""
+
+    job: Job
+    """The one that is being worked on."""
+    # A tiny model is done before a second request or a hang-up can arrive. Bugs that need either set these pauses.
+    gather_seconds = 0.0
+    """How long an idle engine waits for more requests to start with the first."""
+    prefill_seconds = 0.0
+    step_seconds = 0.0
 
     def __init__(
         self, checkpoint: Path | str, dtype: str = "float32", tiling: bool = True, attention: str = "sdpa"
@@ -58,6 +90,8 @@ class Engine:
             self.image_processor.do_image_splitting = False
         ends = self.model.generation_config.eos_token_id
         self.end_tokens = set(ends if isinstance(ends, list) else [ends])
+        self.context: int = self.decoder.config.max_position_embeddings
+        self.running: list[Job] = []  # In flight, oldest first.
         self._features: dict[bytes, Tensor] = {}
 
     # From the request to the embeddings.
@@ -137,13 +171,24 @@ class Engine:
             self._features[key] = self.features(tile[None].to(self.model.dtype))
         return self._features[key]
 
+    # What one request leaves to the next. A healthy engine keeps nothing.
+
+    def recall(self, prepared: Prepared) -> Prepared:
+        """The prompt as the KV cache will hold it. Called just before `job` joins `running`."""
+        return prepared
+
+    def retire(self, job: Job) -> None:
+        """Called when a job has finished or was cancelled."""
+
     # From the embeddings to the reply.
 
     @torch.no_grad()
-    def generate(self, prepared: Prepared, max_tokens: int) -> Iterator[Step]:
-        prompt, reply = prepared.input_ids.tolist(), list[int]()
+    def generate(self, prepared: Prepared, job: Job) -> Iterator[Step]:
+        """Each step brings `job` up to date."""
+        prompt, reply = prepared.input_ids.tolist(), job.reply
+        draws = torch.Generator().manual_seed((self.seed(job) + job.index) % 2**64)
         cache, embeds = self.new_cache(), prepared.inputs_embeds
-        while len(reply) < max_tokens and not self.ended(reply):
+        while not job.finish_reason:
             is_image = torch.cat([self.is_image(prepared.input_ids), torch.zeros(len(reply), dtype=torch.bool)])
             mask, new = self.mask(is_image), len(embeds)
             states = self.decoder(
@@ -154,8 +199,10 @@ class Engine:
                 use_cache=True,
             ).last_hidden_state
             logits = self.logits(states[0, -1])
-            scores = self.scores(logits.clone(), prompt, reply)
-            reply.append(int(scores.argmax()))
+            sampling = self.sampling(job)
+            scores = self.scores(self.penalise(logits, prompt, reply, sampling), prompt, reply)
+            reply.append(self.choose(scores, sampling, draws))
+            self._follow(job)
             yield Step(reply[-1], logits, self.logprobs(logits, scores))
             embeds = self.decoder.embed_tokens(torch.tensor(reply[-1:]))
 
@@ -173,9 +220,27 @@ class Engine:
     def logits(self, state: Tensor) -> Tensor:
         return self.head(state).float()
 
+    def sampling(self, job: Job) -> Sampling:
+        return job.sampling
+
+    def seed(self, job: Job) -> int:
+        return random.getrandbits(63) if job.sampling.seed is None else job.sampling.seed
+
+    def penalise(self, logits: Tensor, prompt: list[int], reply: list[int], sampling: Sampling) -> Tensor:
+        return penalised(logits, prompt + reply, reply, sampling)
+
     def scores(self, logits: Tensor, prompt: list[int], reply: list[int]) -> Tensor:
         """What the token is chosen by."""
         return logits
+
+    def narrow(self, scores: Tensor, sampling: Sampling) -> Tensor:
+        """The logits of the distribution that is drawn from."""
+        return cut(scores / sampling.temperature, sampling)
+
+    def choose(self, scores: Tensor, sampling: Sampling, draws: torch.Generator) -> int:
+        if sampling.greedy:
+            return int(scores.argmax())
+        return int(self.narrow(scores, sampling).softmax(-1).multinomial(1, generator=draws))
 
     def logprobs(self, logits: Tensor, scores: Tensor) -> Tensor:
         return logits.log_softmax(-1)
@@ -185,6 +250,22 @@ class Engine:
 
     def text(self, reply: list[int]) -> str:
         return self.tokenizer.decode(reply, skip_special_tokens=True)
+
+    def outgoing(self, job: Job) -> str:
+        """All the text that the client may have by now."""
+        return job.text if job.finish_reason else without_started_stop(job.text, job.stops)
+
+    def _follow(self, job: Job) -> None:
+        if self.ended(job.reply):
+            job.finish_reason = "stop"
+        elif len(job.reply) == job.max_tokens:
+            job.finish_reason = "length"
+        if job.finish_reason:
+            job.text = self.text(job.reply)
+        elif job.streamed or job.stops:
+            job.text = without_started_character(self.text(job.reply))
+        if (end := first_stop(job.text, job.stops)) is not None:
+            job.text, job.stopped_by_string, job.finish_reason = job.text[:end], True, "stop"
 
 
 def _parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:

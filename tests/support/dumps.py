@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
+from eval.bug_engine import Job
+from eval.bug_sampling import Sampling
 from tests.support import tiny
 
 REQUESTS = {
@@ -20,8 +22,9 @@ NEW_TOKENS = 6
 def tensors_of(engine, prompt, pictures):
     urls = ["data:image/png;base64," + base64.b64encode(picture).decode() for picture in pictures]
     content = [*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": prompt}]
-    prepared = engine.prepare([{"role": "user", "content": content}])
-    steps = list(engine.generate(prepared, NEW_TOKENS))
+    job = Job([{"role": "user", "content": content}], sampling=Sampling(temperature=0), max_tokens=NEW_TOKENS)
+    prepared = engine.prepare(job.messages)
+    steps = list(engine.generate(prepared, job))
     tensors = {name: tensor for name, tensor in vars(prepared).items() if tensor is not None}
     if "pixel_values" in tensors:
         tensors["pixel_values"] = tensors["pixel_values"].to(engine.model.dtype)
