@@ -46,6 +46,24 @@ def searching(real_search, monkeypatch):
     monkeypatch.setattr("llava_trt.diagnosis.explain.naming.name_bugs", real_search)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def usual_exploring():
+    """So too for exploring. Ask for `exploring` to have it, or give `explore`."""
+    from llava_trt.diagnosis.explore import run
+
+    with pytest.MonkeyPatch.context() as patch:
+        usual = {name: getattr(run, name) for name in ("MOST_REQUESTS", "MOST_IN_A_SWEEP")}
+        patch.setattr(run, "MOST_REQUESTS", 0)
+        patch.setattr(run, "MOST_IN_A_SWEEP", 0)
+        yield usual
+
+
+@pytest.fixture
+def exploring(usual_exploring, monkeypatch):
+    for name, most in usual_exploring.items():
+        monkeypatch.setattr(f"llava_trt.diagnosis.explore.run.{name}", most)
+
+
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """`checkpoints(name)` is the folder of one of `tiny.RECIPES` or `tiny_others.RECIPES`. Copy it to change it."""

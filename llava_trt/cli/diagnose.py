@@ -47,12 +47,14 @@ def run(
         A hub id, an OpenAI-style URL, a GGUF file, or the folder of a checkpoint, an engine or dumped tensors.
     data
         A file of questions, open prompts or logged requests, or a benchmark's name such as MMBench_DEV_EN.
+        Default: requests of our own.
     prompt
         One question, in place of --data.
     image
         An image for --prompt. Repeat the flag for several.
     reference
-        The checkpoint that transformers runs. Default: the one that the engine was built from.
+        The checkpoint that transformers runs. Default: the one that the engine was built from. With none, a URL is
+        held against itself.
     mmproj
         For a GGUF file, the file that holds its tower and projector.
     recheck

@@ -18,6 +18,7 @@ from llava_trt.client.chat import RequestFailed
 from llava_trt.client.messages import Echoes, message_in
 from llava_trt.client.network import http_client
 from llava_trt.client.options import ServerOptions
+from llava_trt.client.streams import joined
 from llava_trt.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
@@ -88,6 +89,14 @@ class Connection:
         """
         return self._request(route, body, essential=False, probing=probing)
 
+    def hang_up(self, body: dict[str, Any], at_once: bool) -> None:
+        """Start a streamed chat, and close the connection once it is accepted, or once the reply has begun."""
+        url, events = f"{self.url}/chat/completions", 0
+        with suppress(httpx2.HTTPError), self._client.stream("POST", url, json={**body, "stream": True}) as reply:
+            for chunk in () if at_once else reply.iter_bytes():
+                if (events := events + chunk.count(b"data:")) > 2:
+                    return
+
     def named(self, body: dict[str, Any]) -> dict[str, Any]:
         return {**body, "model": self.card["id"]} if "id" in self.card else body
 
@@ -142,8 +151,8 @@ class Connection:
         except httpx2.HTTPError as error:
             raise _Failure(self._echoes.removed(first_line(error), body)) from None
         try:
-            content = reply.json()
-        except (ValueError, RecursionError):
+            content = joined(reply.content) if body and body.get("stream") and reply.is_success else reply.json()
+        except (ValueError, RecursionError, AttributeError, TypeError):
             if reply.is_success:
                 raise _Failure("the reply is cut short, or is not JSON", reply.status_code) from None
             content = reply.text

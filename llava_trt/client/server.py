@@ -2,6 +2,7 @@
 
 import threading
 from bisect import bisect_left
+from collections.abc import Mapping
 from typing import Any
 
 from llava_trt.client.chat import RequestFailed, chat_request
@@ -14,6 +15,12 @@ GREETING = Conversation((Message("user", ("Hello",)),))
 """A request that costs a server next to nothing, for finding out what it accepts."""
 
 _STARTED_REPLY = Conversation((*GREETING.messages, Message("assistant", ("Well",))), continue_final=True)
+
+
+def chat_body(conversation: Conversation, top: int, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Greedy, unless `fields` say otherwise."""
+    logprobs = {"logprobs": True, "top_logprobs": top} if top else {}
+    return {**logprobs, **chat_request(conversation), "temperature": 0, **fields}
 
 
 class Server(Connection):
@@ -60,6 +67,11 @@ class Server(Connection):
                 if (sent, top) == (self._adapted(conversation), self.top_logprobs):
                     raise
 
+    def body(self, conversation: Conversation, max_new_tokens: int, **fields: Any) -> dict[str, Any]:
+        """What `complete` sends."""
+        length = {self._length_field: max_new_tokens}
+        return length | self.named(chat_body(self._adapted(conversation), self.top_logprobs, fields))
+
     def _adapted(self, conversation: Conversation) -> Conversation:
         if self.continues is not False or not conversation.continue_final:
             return conversation
@@ -71,9 +83,7 @@ class Server(Connection):
         return Conversation((*earlier, Message("user", tuple(parts))))
 
     def _send(self, conversation: Conversation, max_new_tokens: int, top: int, fields: dict[str, Any]) -> Any:
-        logprobs = {"logprobs": True, "top_logprobs": top} if top else {}
-        body = self.named({**logprobs, **chat_request(conversation), "temperature": 0, **fields})
-        length_field = self._length_field
+        body, length_field = self.named(chat_body(conversation, top, fields)), self._length_field
         try:
             return self._request("chat/completions", {length_field: max_new_tokens, **body})
         except RequestFailed as error:

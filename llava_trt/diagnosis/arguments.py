@@ -40,6 +40,11 @@ class Arguments(NamedTuple):
     """For the reference."""
     cluster: ClusterOptions
 
+    @property
+    def alone(self) -> bool:
+        """There is no reference, so a server is held against itself."""
+        return self.reference is None and is_url(self.model)
+
 
 def sort_arguments(
     model: Any, processor: Any, reference: Model | Location | None, output: Location | None, options: dict[str, Any]
@@ -91,13 +96,23 @@ def _refuse_conflicts(arguments: Arguments, output: Location | None) -> None:
     reference, settings, options = arguments.reference, arguments.settings, arguments.loading
     raw_prompts = settings.prompt_style is not None and get_style(settings.prompt_style).frame
     if arguments.kind:
-        what = "A URL" if is_url(arguments.model) else "This engine"
-        if reference is None:
-            raise UserError(f"{what} does not say which checkpoint it runs. Name that with --reference.")
+        if reference is None and not arguments.alone:
+            raise UserError("This engine does not say which checkpoint it runs. Name that with --reference.")
+        if settings.explore and "requests" not in arguments.kind.takes:
+            raise UserError("--explore needs an engine that can be asked something new. Leave it out.")
         if raw_prompts and not arguments.kind.raw_prompts:
             raise UserError(NO_RAW_PROMPTS)
         if settings.record_only:
             raise UserError("--record-only needs a checkpoint or an engine folder of ours. Leave it out.")
+    if arguments.alone:
+        given = {*settings.model_dump(exclude_defaults=True), *options.model_dump(exclude_defaults=True)}
+        given |= set(arguments.reading.model_dump(exclude_defaults=True))
+        if idle := sorted(given - {"explore", "sweep", "dtype", *["search_seconds"] * (not settings.search_seconds)}):
+            raise UserError(f"{flag_for(idle[0])} needs a reference. Name the checkpoint with --reference.")
+        if settings.explore == 0:
+            raise UserError("With no reference, --explore 0 leaves nothing to do. Leave it out, or give --reference.")
+    if settings.record_only and settings.explore:
+        raise UserError("--record-only runs no engine, so --explore cannot apply. Leave it out.")
     if is_url(reference):
         raise UserError("The reference is run by transformers, so it cannot be a URL. Give a checkpoint.")
     if isinstance(reference, Model) and reference.options.tiling != options.tiling:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from llava_trt.diagnosis.arguments import Location, sort_arguments
+from llava_trt.diagnosis.explore.run import explore_alone
 from llava_trt.diagnosis.gate import gate
 from llava_trt.diagnosis.opening import Opener
 from llava_trt.diagnosis.options import JUNIT_FILE, MEASUREMENTS_FILE, REPORT_FILE, RESULT_FILE, SUMMARY_FILE
@@ -49,9 +50,10 @@ def diagnose(
     """Find the stages at which `model` parts from transformers, and return the fields of `llava-trt diagnose --json`.
 
     `model` is anything that `load` takes, a loaded model, a transformers model (with its `processor`, if that is
-    patched too), a server's URL, a dump or a `Subject`. Give a benchmark as `data`, or one `prompt` with its
-    `images`. `scorer` is your own way from a reply and the options to a letter. The report goes in the folder `output`.
-    With an earlier report's folder as `recheck`, only what failed there is asked. Other keywords are flags.
+    patched too), a server's URL, a dump or a `Subject`. Give a benchmark as `data`, one `prompt` with its
+    `images`, or neither. `scorer` is your own way from a reply and the options to a letter. The report goes in the
+    folder `output`. With an earlier report's folder as `recheck`, only what failed there is asked. Other keywords are
+    flags.
     """
     if output is not None:
         if recheck is not None and is_same_folder(recheck, output):
@@ -72,25 +74,30 @@ def diagnose(
         opener = Opener(arguments, task, stack)
         if arguments.settings.record_only:
             return record_only(opener, arguments)
-        opened = opener.open(earlier)
-        rounds = Rounds(opened.found)
-        try:
-            found, files = run(opened, task, arguments, scorer and guarded(scorer), rounds)
-        except KeyboardInterrupt:
-            if output is None:
-                raise
-            found, files = rounds.so_far(), {}
+        only = earlier.conditions if earlier else None
+        if arguments.alone:
+            (subject, found), cases = opener.open_alone(earlier), []
+            files = explore_alone(subject, arguments.loading.dtype, arguments.settings, found, only)
+        else:
+            opened = opener.open(earlier)
+            rounds, cases = Rounds(opened.found), opened.cases
+            try:
+                found, files = run(opened, task, arguments, scorer and guarded(scorer), rounds, only)
+            except KeyboardInterrupt:
+                if output is None:
+                    raise
+                found, files = rounds.so_far(), {}
         if earlier:
             earlier.doubt_what_is_hidden(found)
         judged = judge(found)
         fields = result(found, judged)
         if output is not None:
             if judged.verdict not in ("match", "noise"):
-                found.repeat = to_repeat(given, arguments, opened.cases, found, judged)
+                found.repeat = to_repeat(given, arguments, cases, found, judged)
             files |= {
                 MEASUREMENTS_FILE: found.model_dump_json(indent=1) + "\n",
                 RESULT_FILE: json.dumps(fields, indent=1) + "\n",
-                REPORT_FILE: render(found, judged, opened.cases, arguments.loading),
+                REPORT_FILE: render(found, judged, cases, arguments.loading),
                 JUNIT_FILE: junit(fields, gate(found)),
                 SUMMARY_FILE: markdown(fields),
             }

@@ -13,6 +13,7 @@ from llava_trt.requests.questions import Index
 FORMAT_VERSION = 3
 
 SideName = Literal["reference", "engine"]
+Family = Literal["picture", "conversation", "length", "state", "reply", "your data"]
 # The names of the checks that other code looks for.
 REFERENCE_CONTROL = "reference against itself"
 PLAIN_CONTROL = "reference against plain generate"
@@ -205,6 +206,38 @@ class SearchResult(Saved):
     seconds: float
 
 
+class Trigger(Saved):
+    """A shrunk request that fails. The rest are names of files in the report's folder."""
+
+    description: str
+    request: str
+    neighbour: str | None = None
+    script: str | None = None
+
+
+class Tried(Saved):
+    """What came of one condition."""
+
+    name: str
+    family: Family
+    status: Literal["agrees", "differs", "refused", "not tried"]
+    detail: str = ""
+    """The evidence, the engine's message, or why it was not tried."""
+    span: Span = ()
+    """The likeliest stage first."""
+    settled: bool = True
+    """False if it differs by too little, or too seldom, to rule out rounding."""
+    general: bool = False
+    """It needs nothing unusual, so it shows the same fault as the user's data."""
+    trigger: Trigger | None = None
+    rows: list[Index] = Field(default_factory=list)
+    """The user's answers that it changes."""
+
+    @property
+    def evidence(self) -> str:
+        return f"With {self.name}, {self.detail}."
+
+
 class Repeat(Saved):
     """What --recheck needs."""
 
@@ -214,6 +247,7 @@ class Repeat(Saved):
     engine: str | None
     flags: list[str]
     """The names of those that made that checkpoint into an engine, and of a scorer. They must be given again."""
+    conditions: list[str] = Field(default_factory=list)
 
 
 class Earlier(Saved):
@@ -229,6 +263,7 @@ class Measurements(Saved):
     model: str
     engine: str
     reference: str
+    """Empty if the engine was only held against itself."""
     environment: dict[str, dict[str, str]] = Field(default_factory=dict)
     reference_settings: str = ""
     """In sentences."""
@@ -236,6 +271,8 @@ class Measurements(Saved):
     shown: list[str] = Field(default_factory=list)
     """The values that the subject showed."""
     rows: int = 0
+    own_data: bool = False
+    """The user gave no data, so the rows are ours."""
     questions: int = 0
     """In a benchmark. Each has a row for each order of its options."""
     answered: bool = True
@@ -275,6 +312,9 @@ class Measurements(Saved):
     reproduced: dict[str, list[Index]] = Field(default_factory=dict)
     """By stage: flips that no swap restored, and that transformers makes too when given that stage's output."""
     search: SearchResult | None = None
+    conditions: list[Tried] = Field(default_factory=list)
+    explored: int = 0
+    """How many requests of our own were sent for those."""
     advice: dict[Stage, str] = Field(default_factory=dict)
     """In the subject's own terms."""
     reasons: dict[Stage, str] = Field(default_factory=dict)

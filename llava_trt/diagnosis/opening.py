@@ -1,6 +1,9 @@
 """Opens the two sides of a diagnosis, and makes the requests that both will get."""
 
 import logging
+import os
+import re
+import shlex
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
@@ -11,6 +14,7 @@ from llava_trt.diagnosis.recheck import Recheck
 from llava_trt.diagnosis.recording.sides import Holder
 from llava_trt.diagnosis.recording.traces import Store
 from llava_trt.diagnosis.reference.checkpoint import Reference, find_source, open_reference
+from llava_trt.diagnosis.stages import STAGES
 from llava_trt.diagnosis.subjects.overlap import overlap
 from llava_trt.diagnosis.subjects.pipeline import PipelineSubject
 from llava_trt.diagnosis.subjects.protocol import Subject, check_abilities
@@ -76,6 +80,7 @@ class Opener:
             reference=reference.source.name,
             environment={"engine": dict(subject.environment), "reference": reference.profile.environment},
             questions=len(self._task.questions),
+            own_data="requests" in subject.takes and not (self._task.questions or self._task.requests.cases),
             notes=self._task.requests.notes,
             left_out=self._task.requests.left_out,
             needs_pictures=self._task.requests.pictures_left_out or bool(self._arguments.loading.vision_engine),
@@ -89,6 +94,21 @@ class Opener:
         if shared.note and (reference.profile.in_one_piece or not shared.unshown.isdisjoint(subject.shows)):
             found.note(shared.note)
         return Opened(Runner(subject, reference, self._scratch, shared), cases, found)
+
+    def open_alone(self, earlier: Recheck | None) -> tuple[Subject, Measurements]:
+        subject = self._subject()
+        found = Measurements(model=subject.name, engine=subject.label, reference="", answered=False, own_data=True)
+        found.earlier = earlier.causes if earlier else None
+        found.advice = {stage: advice for stage in STAGES if (advice := subject.advice.get(stage))}
+        served = str(getattr(subject, "served", ""))
+        is_here = os.path.isfile(f"{served}/config.json")  # noqa: PTH113
+        if is_here or re.fullmatch(r"[\w.-]+/(?!.*gguf)[\w.-]+", served, re.IGNORECASE):
+            found.note(
+                f"To compare it with transformers, add --reference {shlex.quote(served)}, which it says it runs."
+            )
+        else:
+            found.note("To compare it with transformers, name its checkpoint with --reference.")
+        return subject, found
 
     def reference(self, own: Source | None, rival: Holder | None = None) -> Reference:
         """`own` is the checkpoint that the subject was made from, if that is known."""

@@ -12,13 +12,16 @@ JUNIT_FILE, SUMMARY_FILE = "junit.xml", "summary.md"
 BUG_REPORT_FILE = "bug-report.md"
 SCRIPT_FILE, SCRIPT_STEPS_FILE, SCRIPT_DATA_FILE = "reproduce.py", "reproduce_steps.py", "reproduce.json"
 PRIVATE_DATA_FILE = "private-requests.json"
+TRIGGER_STEM = "trigger-"
 
 Resizer = Literal["pillow", "torchvision"]
 
 
 class DiagnoseOptions(DataOptions):
+    explore: NonNegativeInt | None = None
+    """The most requests of our own that look for a fault's trigger. 0 sends none. Default: 400, or 2,000 in a sweep."""
     sweep: bool = False
-    """Also try lengths up to the engine's limit, each batch size, long cached prefixes, and bugs beneath rounding."""
+    """Explore every boundary up to the engine's limit, each batch size, and bugs beneath rounding."""
     controls: PositiveInt | None = None
     """How many rows to follow stage by stage whether or not they flip. Default: 2 to 8, by the data's size."""
     max_flips: NonNegativeInt = 128

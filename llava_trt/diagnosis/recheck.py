@@ -48,7 +48,8 @@ def to_repeat(
     rows = [(case.index, case.digest) for case in cases if everything or case.index in failed]
     engine = None if arguments.kind or isinstance(arguments.model, Model) else _from_anywhere(arguments.model)
     flags = sorted(name for name in (_BUILDING if engine else set()) | {"scorer"} if given.get(name) is not None)
-    return Repeat(keywords=keywords, rows=rows, engine=engine, flags=flags)
+    conditions = [one.name for one in found.conditions if one.status == "differs" and one.family != "your data"]
+    return Repeat(keywords=keywords, rows=rows, engine=engine, flags=flags, conditions=conditions)
 
 
 def _from_anywhere(name: Location) -> str:
@@ -74,6 +75,8 @@ class Recheck:
         if found.repeat is None:
             raise UserError(f"{folder} is from a release that did not note its data. Diagnose again without --recheck.")
         self._repeat, self._shown = found.repeat, found.shown
+        self.conditions = None if found.interrupted or found.lapsed else found.repeat.conditions
+        """Those to explore again. None for all."""
         self.causes = [
             Earlier(stage=cause.stage, stages=cause.stages, bug=cause.bug and cause.bug.name) for cause in judged.causes
         ]

@@ -10,6 +10,7 @@ from llava_trt.diagnosis.checks.first_look import first_look
 from llava_trt.diagnosis.checks.picture_settings import with_same_settings
 from llava_trt.diagnosis.explain.costs import count_reproduced, count_restored
 from llava_trt.diagnosis.explain.quantised import explain_quantising
+from llava_trt.diagnosis.explore import run as exploring
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.opening import Opened
 from llava_trt.diagnosis.reference.baseline import CONTROLS
@@ -67,9 +68,9 @@ class Rounds:
 
 
 def run(
-    opened: Opened, data: Data, arguments: Arguments, scorer: Scorer | None, rounds: Rounds
+    opened: Opened, data: Data, arguments: Arguments, scorer: Scorer | None, rounds: Rounds, only: list[str] | None
 ) -> tuple[Measurements, dict[str, str]]:
-    """Gives the measurements, and the files that reproduce a bug."""
+    """Gives the measurements, and the files that reproduce a bug. `only` names the conditions to explore."""
     (subject, cases, start), settings = opened, arguments.settings
 
     first_look(subject, cases[0], settings.max_new_tokens, rounds.next())
@@ -103,4 +104,4 @@ def run(
 
         name_faint_bugs(study)
     count_reproduced(study, judged.causes)
-    return found, files
+    return found, files | exploring.explore(study, settings, only)

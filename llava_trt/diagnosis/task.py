@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from llava_trt.diagnosis.arguments import Arguments, Location
+from llava_trt.diagnosis.explore import probes
 from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.subjects.protocol import Subject
 from llava_trt.engine.model import PromptInput
@@ -31,8 +32,15 @@ def read_task(
         if flag := idle or first_given({"--data": data, "--prompt": prompt, "--image": len(images)}):
             raise UserError(f"{flag} cannot apply, as this subject holds its own requests. Leave it out.")
         return Data()
-    if (data is None) == (prompt is None):
+    if data is not None and prompt is not None:
         raise UserError("Give either a benchmark with --data, or one prompt with --prompt.")
+    if arguments.alone and (data is not None or prompt is not None):
+        raise UserError("Your requests need a reference to be compared with. Name the checkpoint with --reference.")
+    if data is None and prompt is None:
+        budget = {"--allow-flips": settings.allow_flips is not None, "--allow-kl": settings.allow_kl is not None}
+        if flag := idle or first_given(budget | {"--image": len(images)}):
+            raise UserError(f"{flag} needs requests of yours. Give --data or --prompt, or leave it out.")
+        return Data()
     if data is not None:
         if len(images):
             raise UserError("--image belongs to --prompt, and a benchmark has its own images. Leave it out.")
@@ -46,7 +54,9 @@ def cases_of(data: Data, style: str | None, reference: Reference, subject: Subje
     """Worded as the reference's family has it, and in the nearest form that the subject takes."""
     if subject and "requests" not in subject.takes:
         return subject.own_cases(reference)
-    if not (cases := data.requests.cases):
+    if not (data.questions or data.requests.cases):
+        cases = probes.in_place_of_data(reference.profile.reads_images)
+    elif not (cases := data.requests.cases):
         style = style or default_style(reference.profile.facts.benchmark_prompt, data.name)
         chat_only = subject and not subject.raw_prompts and get_style(style).frame
         cases = benchmark_cases(data.questions, "llava-chat" if chat_only else style)

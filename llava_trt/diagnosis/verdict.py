@@ -3,7 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Bug, Earlier, Finding, Flip, Measurements
+from llava_trt.diagnosis.measurements import (
+    PLAIN_CONTROL,
+    REFERENCE_CONTROL,
+    Bug,
+    Earlier,
+    Finding,
+    Flip,
+    Measurements,
+    Tried,
+    Trigger,
+)
 from llava_trt.diagnosis.stages import LANGUAGE_STAGES, STAGES, TABLE, Span, Stage, in_order
 from llava_trt.numerics.floor import NOISE_MULTIPLE, is_near_tie
 from llava_trt.requests.questions import Index
@@ -28,11 +38,22 @@ class Cause:
     bug: Bug | None = None
     swapped: bool = True
     """`restored` comes from a swap of its stages, and not from mending the bug in transformers."""
+    conditions: tuple[Tried, ...] = ()
+    """Those that show it."""
+    explored: bool = False
+    """Nothing else shows it."""
+
+    @property
+    def sentences(self) -> list[str]:
+        return list(dict.fromkeys(one.evidence for found in (self.checks, self.conditions) for one in found))
 
     @property
     def evidence(self) -> str:
-        evidence = " ".join(dict.fromkeys(check.evidence for check in self.checks))
-        return evidence or "A change to transformers reproduces the engine."
+        return " ".join(self.sentences) or "A change to transformers reproduces the engine."
+
+    @property
+    def trigger(self) -> Trigger | None:
+        return self.conditions[0].trigger if self.conditions else None
 
     @property
     def restores(self) -> int | None:
@@ -75,7 +96,15 @@ def judge(found: Measurements) -> Judged:
         for cause in causes:
             if cause.bug:
                 stages |= dict.fromkeys(cause.stages, "unclear" if cause.stages[1:] else "drifts")
+    differing = [one for one in found.conditions if one.status == "differs" and not untrusted]
+    causes = _with_conditions(found, causes, [one for one in differing if one.settled])
+    for cause in (cause for cause in causes if cause.explored):
+        kept = [stage for stage in cause.stages if stages[stage] not in ("drifts", "absent")]
+        stages |= dict.fromkeys(kept, "unclear" if cause.stages[1:] else "drifts")
+    blamed = {stage for cause in causes for stage in cause.stages}
+    unconfirmed = [one for one in differing if not one.settled and blamed.isdisjoint(one.span)]
     doubted = STAGES if untrusted else [stage for check in open_checks for stage in check.stages]
+    doubted = (*doubted, *(stage for one in unconfirmed for stage in one.span))
     settled = ("agrees", "drifts") if untrusted else ("agrees",)
     stages |= {stage: "unclear" for stage in doubted if stages[stage] in settled}
 
@@ -87,9 +116,33 @@ def judge(found: Measurements) -> Judged:
     unexplained = [flip for flip in found.flips if flip.index not in accounted]
 
     doubts = list(map(_doubt, open_checks)) + [f"Not measured: {gap}." for gap in found.unmeasured]
+    doubts += [f"{one.evidence} That was seen too seldom to rule out rounding." for one in unconfirmed]
     verdict: Verdict = "noise" if found.flips else "match"
     verdict = "drift" if causes else "inconclusive" if doubts or unexplained else verdict
     return Judged(verdict, stages, causes, near_ties, explained, unexplained, doubts)
+
+
+def _with_conditions(found: Measurements, causes: list[Cause], differing: list[Tried]) -> list[Cause]:
+    """A condition joins a cause that it may be showing again. Otherwise it is a cause of its own, which comes last."""
+
+    def shows(cause: Cause, one: Tried) -> bool:
+        if cause.explored:
+            return set(cause.stages) == set(one.span)
+        # A fault of every request is in the plain ones too, so it says nothing of an unusual one that is judged apart.
+        apart = any(other.general for other in cause.conditions) and not one.general
+        return not (apart or one.rows or set(cause.stages).isdisjoint(one.span)) or set(cause.stages) == set(one.span)
+
+    causes = list(causes)
+    for one in sorted(differing, key=lambda one: not one.general):
+        homes = [at for at, cause in enumerate(causes) if shows(cause, one)]
+        if not (homes or (one.general and one.family == "your data")):
+            stage, fix = one.span[0], found.advice.get(one.span[0], TABLE[one.span[0]].advice)
+            causes.append(Cause(stage, in_order(one.span), [], [], [], fix, swapped=False, explored=True))
+            homes = [len(causes) - 1]
+        for at in homes if one.general else homes[:1]:
+            rows = [*causes[at].reproduced, *one.rows]
+            causes[at] = replace(causes[at], conditions=(*causes[at].conditions, one), reproduced=rows)
+    return sorted(causes, key=lambda cause: cause.explored and not cause.reproduced)
 
 
 def _with_bugs(causes: list[Cause], bugs: list[Bug], whole: bool) -> list[Cause]:

@@ -29,6 +29,9 @@ class Case:
     """Gives the nearest request that the subject takes."""
     load: Callable[[], Conversation] | None = None
     """In place of `prompt`, for a request whose images stay on disk."""
+    stop: tuple[str, ...] = ()
+    stream: bool = False
+    """As the request was logged."""
 
     @property
     def index(self) -> Index:
@@ -61,7 +64,10 @@ class Case:
     def outcome(self, text: str, scorer: Scorer | None = None) -> tuple[str | None, str]:
         """What two replies share if they are the same answer: the letter or, where there is none, the text."""
         choice = self.choice(text, scorer)
-        return choice, "" if choice else text
+        return choice, "" if choice else self.stopped(text)
+
+    def stopped(self, text: str) -> str:
+        return text[: min((text.index(stop) for stop in self.stop if stop in text), default=None)]
 
 
 def benchmark_cases(questions: Iterable[Question], style: str) -> list[Case]:

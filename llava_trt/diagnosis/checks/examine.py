@@ -112,13 +112,12 @@ def examine(
 ) -> Study:
     """`announce` is called after each check."""
     reference = subject.reference
-    by_text = options.sweep and _sweeps_by_text(subject)
+    by_length = options.sweep and _sweeps_embeddings(subject)
     if "requests" not in subject.takes and not options.controls:  # Someone chose each of its requests.
         options = options.model_copy(update={"controls": len(cases)})
     baseline = Baseline(reference, cases, options, subject.subject.max_seq_len or reference.profile.max_positions)
-    by_length = options.sweep and not by_text
     flows, floors, sweep = record_reference(baseline, precision, by_length, subject.visible, briefly)
-    if options.sweep and not (sweep or by_text):
+    if by_length and not sweep:
         found.skip("the sweep, which the traces lack", essential=True)
     if subject.subject.rounds_activations and not briefly:
         floors.rounded_activations()  # While the reference is loaded.
@@ -144,9 +143,7 @@ def examine(
 
     looked_into = [case for case in flipped if case in followed]
     differ = bool(flipped) or any(check.unsettled for check in found.checks)
-    study = Study(
-        reference, subject, found, baseline, floors, answers, looked_into, flows, sweep, by_text, scorer, differ
-    )
+    study = Study(reference, subject, found, baseline, floors, answers, looked_into, flows, sweep, scorer, differ)
     tensors.find_joined_projector(study)
     for label, checks in all_checks(briefly).items():
         with progress(label, len(checks), counts=True) as advance:
@@ -195,13 +192,10 @@ def _check_own_picture(study: Study, options: DiagnoseOptions) -> None:
     return found.skip("the image stages, as no prompt that was compared has a picture", essential)
 
 
-def _sweeps_by_text(subject: Runner) -> bool:
-    """Whether long prompts reach the subject as requests, and not as embeddings."""
-    if "inputs_embeds" in subject.takes and not subject.shows.isdisjoint({"pipeline", "logits"}):
-        return False
-    if "odds" in subject.shows and "logits" not in subject.shows and "requests" in subject.takes:
-        return True
-    raise UserError("--sweep needs an engine that takes embeddings, or a server. Leave it out.")
+def _sweeps_embeddings(subject: Runner) -> bool:
+    if "requests" not in subject.takes:
+        raise UserError("--sweep needs an engine that can be asked something new. Leave it out.")
+    return "inputs_embeds" in subject.takes and not subject.shows.isdisjoint({"pipeline", "logits"})
 
 
 def _survey(subject: Runner, baseline: Baseline) -> dict[Case, Answer]:

@@ -105,7 +105,9 @@ def _passages(study: Study) -> list[Passage]:
     longest = max(passage.length for passage in [*passages, *study.sweep])
     if longest < study.baseline.limit:
         can_sweep = {"pipeline", "inputs_embeds"} <= study.subject.shows and not study.sweep
-        study.found.skip(f"lengths above {longest:,} tokens" + " (try --sweep)" * can_sweep)
+        study.found.skip(
+            f"prefill and decode apart, at lengths above {longest:,} tokens" + " (try --sweep)" * can_sweep
+        )
     return [*passages, *study.sweep]
 
 

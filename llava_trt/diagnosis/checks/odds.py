@@ -18,17 +18,15 @@ from llava_trt.diagnosis.recording import language_steps
 from llava_trt.diagnosis.recording.distances import logit_gap
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.survey import Answer, top_logprobs
-from llava_trt.diagnosis.reference.baseline import SHORTEST_SWEEP, probe_answers
+from llava_trt.diagnosis.reference.baseline import probe_answers
 from llava_trt.diagnosis.stages import IMAGE_STAGES, LANGUAGE_STAGES, Span, Stage, in_order, span_of
-from llava_trt.numerics.floor import MIN_RELATIVE_ERROR, NoiseFloor, least_seen
+from llava_trt.numerics.floor import least_seen
 from llava_trt.requests.cases import Case, spread
 from llava_trt.vision.pixels import ImageFile
 from llava_trt.wording import count
 
 ROWS, MOST_ROWS = 4, 24
 SPECKLED_SIDE = 384
-# The chat template and the reply need room too.
-SWEPT_SHARE = 0.85
 REPLY_TOKENS, TOKENS_PER_GROUP = 32, 100
 """Without odds, a token shows a fault only by chance, so it takes many."""
 COARSEST = 0.5
@@ -69,10 +67,6 @@ class _Ladder:
         if self._fails(text, "language", self._within_text(text)):
             return self._hidden("the image stages") if reads_images else None
         groups = [text]
-        if study.sweeps_by_text:
-            self._sweep()
-        else:
-            self._found.skip("prompts longer than these (try --sweep)")
         if reads_images:
             if any(check.name in (decoding.IGNORED, decoding.STALE) for check in decoding.image_files(study)):
                 return self._hidden("the other image stages")
@@ -141,24 +135,6 @@ class _Ladder:
                 return self._fails(words, "prompt", _TEXT)
         with_images = any(case.conversation().images for case in self._rows)
         return self._fails(rows, "preprocess" if with_images else "prompt", self._within_images(rows))
-
-    def _sweep(self) -> None:
-        """Texts of doubling length, until one drifts or is refused."""
-        study, agreed, length = self._study, 0, SHORTEST_SWEEP
-        longest = min(study.baseline.limit, study.reference.profile.max_positions) * SWEPT_SHARE
-        while agreed < longest:
-            length = min(2 * length, math.ceil(longest))
-            # A rotary angle is rounded in proportion to its position.
-            growth = NoiseFloor.of_relative_error(0, length).value / MIN_RELATIVE_ERROR
-            opening = f"With a text of about {length:,} tokens" + f", though {agreed:,} agree" * bool(agreed)
-            group = self._ask(opening, self._text_of_length(length), growth)
-            if group.judgement in ("unclear", "fault"):
-                return self._add(group, "language", ("prompt", *_DECODER))
-            if group.judgement is None:
-                obstacle = group.obstacle or "they could not be replayed"
-                return self._found.skip(f"texts above about {agreed:,} tokens, as {obstacle}")
-            agreed = length
-        return None
 
     def _within_text(self, group: Replays) -> Iterable[Stage]:
         if group.starts_later:
@@ -231,9 +207,9 @@ class _Ladder:
             self._put(group, case, None)
         return group
 
-    def _ask(self, opening: str, cases: Sequence[Case], growth: float = 1) -> Replays:
+    def _ask(self, opening: str, cases: Sequence[Case]) -> Replays:
         group, traced = (
-            Replays(self._study, opening, self._has_odds, growth),
+            Replays(self._study, opening, self._has_odds),
             probes.standard(self._study.reference.profile.reads_images),
         )
         known = probe_answers(self._study.reference.side, [case for case in cases if case in traced and self._has_odds])

@@ -1,7 +1,7 @@
 """Some requests' replies, replayed through the reference and held against its rounding on those same requests."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from llava_trt.diagnosis.checks.study import Study, shown_before
@@ -44,6 +44,8 @@ class Replays:
     has_odds: bool
     growth: float = 1
     """How many times the usual float32 rounding is allowed, for a long prompt."""
+    points: Sequence[str] = INPUT_POINTS
+    """The reference goes on from the subject's values at those of these that it shows."""
     replays: list[Replay] = field(default_factory=list)
     obstacle: str = ""
     """Why a request could not be compared, if one could not."""
@@ -122,7 +124,7 @@ class Replays:
         return [error / bar for error, bar in zip(errors, bars, strict=True)]
 
     def _own_values(self, case: Case) -> Values:
-        known = shown_before(self.study.subject, case, INPUT_POINTS, {})
+        known = shown_before(self.study.subject, case, self.points, {})
         if "input_ids" in known and known["input_ids"][0].digest == self.study.reference.prompt_of(case).digest:
             del known["input_ids"]
         return known

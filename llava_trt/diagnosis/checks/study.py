@@ -75,7 +75,6 @@ class Study(Meeting):
     flows: list[Flow]
     """The reference's, for the controls first, and then the rows that flipped or look suspect."""
     sweep: list[Passage]
-    sweeps_by_text: bool
     scorer: Scorer | None
     rows_differ: bool
     """Some row's answer, inputs or likeliest logits are not the reference's."""

@@ -39,7 +39,6 @@ def _with_probes(study: Study) -> dict[Case, Answer]:
 
 @check("the sampler", "shows logits or odds")
 def sampler(study: Study) -> None:
-    study.found.skip("sampling at a temperature above 0")
     whole = "logits" in study.subject.shows
     if whole and "output_ids" in study.subject.visible:
         _check_endings(study)

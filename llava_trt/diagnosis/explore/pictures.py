@@ -1,7 +1,8 @@
 """The pictures in our own requests."""
 
 import io
-from functools import cache
+from functools import cache, lru_cache
+from typing import Literal
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -10,6 +11,26 @@ from llava_trt.engine.probe_inputs import picture
 from llava_trt.vision.pixels import ImageFile
 
 _ROTATED_A_QUARTER_TURN = 6
+_KEY_COLOUR = (10, 200, 90)
+
+Form = Literal[
+    "plain",
+    "JPEG",
+    "decoded JPEG",
+    "dithered JPEG",
+    "EXIF",
+    "alpha",
+    "on white",
+    "key colour",
+    "key colour as alpha",
+    "grey",
+    "grey as RGB",
+    "palette",
+    "WebP",
+    "stored",
+    "stored and touched",
+    "reshaped",
+]
 
 
 @cache
@@ -65,15 +86,64 @@ def disguises(drops_alpha: bool = False) -> list[tuple[ImageFile, ImageFile]]:
 @cache
 def _disguises() -> list[tuple[ImageFile, ImageFile]]:
     upright = Image.open(io.BytesIO(plain().data))
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = _ROTATED_A_QUARTER_TURN
-    sideways = _file(upright.transpose(Image.Transpose.ROTATE_90), "an image with an EXIF rotation", exif=exif)
+    sideways = _sideways(upright)
     half = (0, 0, upright.width // 2, upright.height)
     opacity, on_white = Image.new("L", upright.size, 255), upright.copy()
     opacity.paste(0, half)
     on_white.paste("white", half)
     transparent = _file(Image.merge("RGBA", [*upright.split(), opacity]), "an image with transparency")
     return [(sideways, plain()), (transparent, _file(on_white, "that image on white"))]
+
+
+@lru_cache(64)
+def drawn(seed: tuple[int, int], size: tuple[int, int], form: Form) -> ImageFile:
+    """Blocks of strong colours with specks, in a file of the given form."""
+    (width, height), draws, name = size, np.random.default_rng(seed), "a picture of our own"
+    block = max(min(size) // 5, 3)
+    blocks = draws.integers(0, 6, (height // block + 1, width // block + 1, 3), np.uint8) * 51
+    pixels = blocks.repeat(block, 0).repeat(block, 1)[:height, :width].copy()
+    pixels[draws.random((height, width)) < 0.03] //= 255
+    # A crop keeps the middle, so each change lies there too.
+    lower, alpha = np.s_[height // 2 :], np.full((height, width, 1), 255, np.uint8)
+    alpha[lower] = 0
+    if form in ("alpha", "on white"):  # To drop alpha and to lay it on white then come to the same.
+        pixels[lower] = 255
+    elif form in ("key colour", "key colour as alpha"):
+        pixels[lower] = _KEY_COLOUR
+    elif form == "stored and touched":
+        pixels[lower] = 255 - pixels[lower]
+    elif form == "reshaped":
+        pixels = pixels.reshape(width, height, 3)
+    image = Image.fromarray(np.dstack([pixels, alpha]) if form in ("alpha", "key colour as alpha") else pixels)
+    match form:
+        case "JPEG":
+            return _file(image, name, "JPEG", quality=95, subsampling="4:2:0")
+        case "decoded JPEG":
+            return as_png(drawn(seed, size, "JPEG"))
+        case "dithered JPEG":  # By as much as two sound decoders differ.
+            decoded = np.asarray(Image.open(io.BytesIO(drawn(seed, size, "JPEG").data)))
+            dithered = (decoded + draws.integers(-1, 2, decoded.shape)).clip(0, 255).astype(np.uint8)
+            return _file(Image.fromarray(dithered), name)
+        case "EXIF":
+            return _sideways(image)
+        case "key colour":
+            return _file(image, name, transparency=_KEY_COLOUR)
+        case "grey" | "grey as RGB":
+            return _file(image.convert("L").convert("L" if form == "grey" else "RGB"), name)
+        case "palette":
+            colours, indexes = np.unique(pixels.reshape(-1, 3), axis=0, return_inverse=True)
+            indexed = Image.fromarray(indexes.reshape(height, width).astype(np.uint8))
+            indexed.putpalette(colours.tobytes())
+            return _file(indexed, name)
+        case "WebP":
+            return _file(image, name, "WEBP", lossless=True)
+    return _file(image, name, compress_level=0 if form.startswith("stored") else 6)
+
+
+def _sideways(upright: Image.Image) -> ImageFile:
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = _ROTATED_A_QUARTER_TURN
+    return _file(upright.transpose(Image.Transpose.ROTATE_90), "an image with an EXIF rotation", exif=exif)
 
 
 def _file(image: Image.Image, name: str, format: str = "PNG", **options: object) -> ImageFile:

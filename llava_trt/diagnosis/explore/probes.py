@@ -61,6 +61,12 @@ def standard(reads_images: bool) -> list[Case]:
     return [case for image in (None, *images) for case in about(image)]
 
 
+def in_place_of_data(reads_images: bool) -> list[Case]:
+    images = [None, pictures.plain(), pictures.speckled((320, 240))] if reads_images else [None] * 3
+    asked = (asking(question, image).conversation() for question, image in zip(_MORE_QUESTIONS, images, strict=False))
+    return [prompt_case(conversation, number, SEARCH_TOKENS) for number, conversation in enumerate(asked, 1)]
+
+
 @cache
 def essays() -> list[Case]:
     """Texts that call for long replies."""

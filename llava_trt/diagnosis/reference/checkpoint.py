@@ -30,7 +30,7 @@ from llava_trt.requests.cases import Case
 from llava_trt.storage import cache_dir, expanded
 
 # The load options that both sides get.
-SHARED_OPTIONS = {"tiling", "threads", "device", "max_image_mib", "max_image_megapixels", "trust_remote_code"}
+SHARED_OPTIONS: set[str] = {"tiling", "threads", "device", "max_image_mib", "max_image_megapixels", "trust_remote_code"}
 # A new release of one of these may change pixels or token ids, which must agree exactly.
 _LIBRARIES = ("transformers", "tokenizers", "torch", "pillow")
 

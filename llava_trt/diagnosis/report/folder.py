@@ -7,6 +7,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ from llava_trt.diagnosis.options import (
     SCRIPT_FILE,
     SCRIPT_STEPS_FILE,
     SUMMARY_FILE,
+    TRIGGER_STEM,
 )
 from llava_trt.diagnosis.report.junit import junit_without_result
 from llava_trt.errors import UserError
@@ -38,6 +40,7 @@ _FILES = (
     *(SUMMARY_FILE, JUNIT_FILE, RESULT_FILE, REPORT_FILE, MEASUREMENTS_FILE),
     *(BUG_REPORT_FILE, SCRIPT_FILE, SCRIPT_STEPS_FILE, SCRIPT_DATA_FILE, PRIVATE_DATA_FILE),
 )
+_TRIGGER_FILE = re.compile(rf"{TRIGGER_STEM}\d+(\.py|(-passes|-check)?\.json)")
 _LOCK_FILE = ".diagnosis.lock"
 _DIGESTS_FILE = ".diagnosis.sha256"
 """Of the files as we wrote them, by which we know those that the user has not changed."""
@@ -85,7 +88,7 @@ def write_report(folder: Path, files: Mapping[str, str], finished: bool = True) 
     _set_aside(folder)  # The user may have put something here during the run.
     digests = (hashlib.sha256(text.encode()).hexdigest() for text in files.values())
     write_text(folder / _DIGESTS_FILE, "".join(f"{digest}\n" for digest in digests))
-    for name in sorted(files, key=_FILES.index, reverse=True):
+    for name in sorted(files, key=[*_FILES, *files].index, reverse=True):
         write_text(folder / name, files[name])
     if finished:
         _discard_unchanged_reports(folder)
@@ -105,7 +108,8 @@ def _report_in(folder: Path) -> list[Path]:
     def says_unfinished(path: Path) -> bool:
         return path.name in _UNFINISHED and path.is_file() and path.read_bytes() == _UNFINISHED[path.name].encode()
 
-    return [path for name in _FILES if (path := folder / name).exists() and not says_unfinished(path)]
+    triggers = sorted(path.name for path in folder.glob(f"{TRIGGER_STEM}*") if _TRIGGER_FILE.fullmatch(path.name))
+    return [path for name in (*_FILES, *triggers) if (path := folder / name).exists() and not says_unfinished(path)]
 
 
 def _mark_unfinished(folder: Path) -> None:

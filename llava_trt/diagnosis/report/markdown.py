@@ -24,7 +24,8 @@ def _page(fields: dict[str, Any], longest: int) -> str:
     text = partial(as_text, longest=longest)
     headline, *rest = fields["summary"]
     lines = [f"### {fields['verdict'].capitalize()}: {text(headline)}", ""]
-    lines += [f"{text(fields['model'])} against transformers on {text(fields['reference'])}.", ""]
+    rival = f"transformers on {text(fields['reference'])}" if fields["reference"] else "itself"
+    lines += [f"{text(fields['model'])} against {rival}.", ""]
     lines += [f"- {text(line)}" for line in rest]
     unseen = [stage for stage, status in fields["stages"].items() if status == "not checked"]
     stages = [f"the stage{'s' * (len(unseen) > 1)} {listed(unseen, len(unseen))}"] if unseen else []

@@ -1,6 +1,7 @@
 """A judged diagnosis in words, and as the fields of `diagnose --json`."""
 
 import json
+from collections import Counter
 from typing import Any, NamedTuple
 
 from llava_trt.diagnosis.gate import gate
@@ -29,7 +30,10 @@ _CLOSE_CALL = "transformers itself was nearly undecided"
 
 def headline(found: Measurements, judged: Judged) -> str:
     flips, causes = len(found.flips), judged.causes
-    if not found.rows:
+    if not found.reference:
+        agreeing = count(sum(one.status == "agrees" for one in found.conditions), "condition")
+        text = f"the engine agrees with itself under {agreeing}"
+    elif not found.rows:
         text = "no answer was compared yet"
     elif not found.answered:
         text = "the engine shows no answers to compare"
@@ -64,7 +68,26 @@ def rechecked(found: Measurements, judged: Judged) -> list[str]:
 
 def account(found: Measurements, cause: Cause) -> Account:
     wrong = bugs.wrong(found, cause.bug) if cause.bug else f"{_wrong(cause)} {found.reasons.get(cause.stage, '')}"
-    return Account(wrong.strip(), cost(found, cause), cause.fix)
+    if cause.explored and len(cause.stages) == 1 and not found.reference:
+        wrong = f"The fault is in {TABLE[cause.stage].name}."
+    return Account(f"{wrong.strip()} {_trigger(cause)}".strip(), cost(found, cause), cause.fix)
+
+
+def _trigger(cause: Cause) -> str:
+    sentences = []
+    for trigger in filter(None, (one.trigger for one in cause.conditions)):
+        script = f", and {trigger.script} tests for it" * bool(trigger.script)
+        sentences.append(f"{trigger.description} The request is {trigger.request}{script}.")
+    return " ".join(sentences)
+
+
+def explored(found: Measurements) -> str:
+    if not found.explored:
+        return ""
+    totals = Counter[str](one.status for one in found.conditions if one.family != "your data")
+    verbs = {"agrees": "agreed", "differs": "differed", "refused": "refused", "not tried": "not tried"}
+    tally = listed(f"{totals[status]} {verb}" for status, verb in verbs.items() if status in totals)
+    return f"{count(found.explored, 'request')} of our own explored {count(totals.total(), 'condition')}: {tally}."
 
 
 def _wrong(cause: Cause) -> str:
@@ -82,6 +105,10 @@ def doubtful(found: Measurements, judged: Judged) -> Account:
         fix = "Do not rely on this run, since the reference is unsteady. Record its traces again, on a CPU."
     elif unsettled or not judged.doubts:
         fix = "Diagnose again on more prompts and with a higher --controls, and read report.html for the details."
+    elif not (found.reference or found.interrupted or found.lapsed):
+        fix = "Name the checkpoint with --reference, and diagnose again."
+    elif not found.unmeasured:
+        fix = "Diagnose again with a higher --explore, and read the table of conditions in report.html."
     elif found.interrupted:
         fix = "Diagnose again. What transformers has answered is kept, so it will take less time."
     elif found.lapsed:
@@ -107,6 +134,10 @@ def agreement(judged: Judged) -> str:
 def all_clear(found: Measurements, judged: Judged) -> str:
     if found.earlier is not None or ((budget := gate(found)) and not budget.passed):
         return ""
+    if not found.reference:
+        return "No fault was found, but one that is the same in every request would not show." * (
+            judged.verdict == "match"
+        )
     tipped = " Rounding alone can tip such an answer." * (judged.verdict == "noise")
     return f"No fault was found, so there is nothing to fix.{tipped}" * (judged.verdict in ("match", "noise"))
 
@@ -125,6 +156,12 @@ def title(cause: Cause) -> str:
 
 
 def cost(found: Measurements, cause: Cause) -> str:
+    if cause.explored and cause.reproduced:
+        return f"It changes {count(len(cause.reproduced), 'answer')}."
+    if cause.explored and found.rows and not found.own_data:
+        return "Your data never triggers it, as it was asked here. Any request like that one can go wrong."
+    if cause.explored or found.own_data:
+        return "That depends on your data. Give it with --data to count the answers."
     if not found.flips:
         return (
             "It changed no answer here, and may on other data." if found.answered and found.rows else "That is unknown."
@@ -194,6 +231,8 @@ def quality(found: Measurements) -> str:
 def degeneracy(found: Measurements) -> str:
     if not found.degenerate:
         return ""
+    if not found.reference:
+        return f"The engine's text loops or holds broken characters with {listed(found.degenerate, 3)}."
     where = f", for {count(len(found.degenerate), 'prompt')} ({listed(found.degenerate, 3)})" * (found.rows > 1)
     return f"The engine's text loops or holds broken characters where transformers' does not{where}."
 
@@ -216,7 +255,7 @@ def summary(found: Measurements, judged: Judged) -> list[str]:
         lines += [f"{label}{which}: {text}" for label, text in zip(LABELS, one, strict=True)]
     lines.append(quality(found))
     lines += [f"Evidence ({title(cause)}): {cause.evidence}" for cause in judged.causes]
-    lines += [agreement(judged), remainder(found, judged)]
+    lines += [agreement(judged), explored(found), remainder(found, judged)]
     lines += [f"Both sides were given {asked(found)}." * (0 < found.questions < found.rows), *doubts]
     return [line for line in [*lines, degeneracy(found), *found.notes, found.reference_settings] if line]
 
@@ -234,7 +273,7 @@ def result(found: Measurements, judged: Judged) -> dict[str, Any]:
         "summary": summary(found, judged),
         "model": found.model,
         "engine": found.engine,
-        "reference": found.reference,
+        "reference": found.reference or None,
         "rows": found.rows,
         "flips": len(found.flips),
         "near_ties": len(judged.near_ties),
@@ -245,6 +284,7 @@ def result(found: Measurements, judged: Judged) -> dict[str, Any]:
         "evidence": found.evidence and found.evidence.model_dump(exclude={"has_odds"}),
         "recheck": found.earlier
         and [one.model_dump(mode="json") | {"now": judged.fate_of(one)} for one in found.earlier],
+        "conditions": {one.name: one.status for one in found.conditions},
         "not_checked": found.not_checked,
         "stages": judged.stages,
         "injection": saved["injection"],
@@ -263,6 +303,7 @@ def _cause(found: Measurements, cause: Cause) -> dict[str, Any]:
         "restores": cause.restores,
         "breaks": len(swap.broken) if swap and swap.agreeing else None,
         "fix": cause.fix,
+        "trigger": cause.trigger and cause.trigger.model_dump(),
         "bug": bug.model_dump(include={"name", "description", "reproduces"}) if bug and not bug.rivals else None,
         "candidates": {bug.name: bug.description} | bug.rivals if bug and bug.rivals else {},
     }

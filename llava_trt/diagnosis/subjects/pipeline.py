@@ -17,6 +17,7 @@ from llava_trt.diagnosis.recording.survey import Answer, greedy, survey
 from llava_trt.diagnosis.recording.traces import Record, Store
 from llava_trt.diagnosis.stages import INPUT_POINTS
 from llava_trt.diagnosis.subjects.advice import advice_for
+from llava_trt.diagnosis.subjects.in_use import replies_in_use
 from llava_trt.diagnosis.subjects.protocol import Query, Subject
 from llava_trt.engine.load import load
 from llava_trt.engine.manifest import Source
@@ -79,7 +80,7 @@ class PipelineSubject(Subject):
         inner |= {"tower_layers"} if facts.tower_taps else set()
         forced = {"forced_ids"} if Capability.FORCED_TOKENS in facts.capabilities else set()
         self.shows = frozenset({*points, *inner, "pipeline", "output_ids", "text", "prompt_tokens"})
-        self.takes = frozenset({*points, *forced, "requests", "output_ids", "sampling"})
+        self.takes = frozenset({*points, *forced, "requests", "output_ids", "sampling", "settings", "cancelling"})
         if getattr(model.pipeline.vision, "holds_projector", False):
             self.join_tower_and_projector()
 
@@ -117,6 +118,10 @@ class PipelineSubject(Subject):
         return side.run(step, flow.prompt, flow.embeds, sampling)
 
     def replies(self, queries: Iterable[Query]) -> Iterator[Any]:
+        queries = list(queries)
+        if any("exploring" in query.variant for query in queries):
+            yield from replies_in_use(self.side.holder.get(), queries)
+            return
         for budget, group in groupby(queries, lambda query: query.max_new_tokens):
             cases = [query.case for query in group]
             if all(case in self.known_answers for case in cases):

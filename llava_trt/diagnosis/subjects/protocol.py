@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from llava_trt.client.server import TOP_LOGPROBS, chat_body
 from llava_trt.diagnosis.stages import INPUT_POINTS
 from llava_trt.errors import UserError
 
@@ -19,12 +20,13 @@ if TYPE_CHECKING:
 REPLY_VALUES = ("text", "output_ids", "logits", "odds", "prompt_tokens")
 INNER_VALUES = ("tower_layers", "decoder_layers", "prompt_logits", "prompt_odds")
 SHOWABLE = frozenset({*INPUT_POINTS, *REPLY_VALUES, *INNER_VALUES, "pipeline"})
-TAKEABLE = frozenset({*INPUT_POINTS, "requests", "forced_ids", "output_ids", "sampling"})
+_OUR_OWN = ("sampling", "streams", "cancelling")
+TAKEABLE = frozenset({*INPUT_POINTS, "requests", "forced_ids", "output_ids", "settings", *_OUR_OWN})
 
 
 @dataclass(frozen=True)
 class Query:
-    """Public: `index`, `messages`, `images`, `raw`, `given`, `max_new_tokens`, `forced_ids`, `positions`."""
+    """docs/plug-ins.md says which of its fields are public."""
 
     case: "Case"
     given: Mapping[str, Any] = field(default_factory=dict)
@@ -34,12 +36,14 @@ class Query:
     """The tokens of the reply. A subject that takes `forced_ids` emits these; any other emits as many of its own."""
     positions: Sequence[int] = ()
     """Where `prompt_logits`, `prompt_odds` and `decoder_layers` are wanted, in the prompt followed by `forced_ids`."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """For a subject that takes `settings`: sampling settings and `stop`, as an OpenAI request names them."""
     records: Mapping[str, Sequence["Record"]] = field(default_factory=dict)
     """What is given, as it is stored."""
     sampling: "Sampling | None" = None
     """Settings to use in place of the subject's own."""
     variant: frozenset[str] = frozenset()
-    """For a pipeline, of `again`, `uncast`, `resampled` and `plain attention`."""
+    """Of `again`, `uncast`, `resampled`, `plain attention`, `exploring`, `plain API`, `cancelled` and `at once`."""
 
     @property
     def index(self) -> int | str:
@@ -150,6 +154,13 @@ class Subject:
         """Why requests failed that it did not refuse, as when it was down."""
         return []
 
+    def body(self, query: Query) -> dict[str, Any]:
+        """The query as an OpenAI chat request."""
+        return {
+            "max_tokens": query.max_new_tokens,
+            **chat_body(query.case.conversation(), TOP_LOGPROBS, query.settings),
+        }
+
     def own_cases(self, reference: "Reference") -> "list[Case]":
         """The requests that it has answers to, if it takes no others."""
         return []
@@ -166,5 +177,5 @@ class Subject:
 def check_abilities(subject: Subject) -> None:
     for verb, known in (("shows", SHOWABLE), ("takes", TAKEABLE)):
         if unknown := sorted(set(getattr(subject, verb)) - known):
-            choices = ", ".join(sorted(known - {"pipeline", "sampling"}))
+            choices = ", ".join(sorted(known - {"pipeline", *_OUR_OWN}))
             raise UserError(f"The subject says that it {verb} {unknown[0]!r}. Choose from: {choices}.")

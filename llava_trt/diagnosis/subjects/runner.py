@@ -121,8 +121,11 @@ class Runner:
             elif reply is None or isinstance(reply, Answer):
                 yield reply
             else:
-                fields = values.Reader(self.reference, case).reply(reply, budget_of(case))
-                yield self._answer(case, budget_of(case), Record(fields))
+                yield self.read(case, budget_of(case), reply)
+
+    def read(self, case: Case, budget: int, reply: Any) -> Answer | None:
+        """What the subject's `replies` gave."""
+        return self._answer(case, budget, Record(values.Reader(self.reference, case).reply(reply, budget)))
 
     def _query(self, point: str, case: Case, given: Values, **details: Any) -> Query:
         """The subject is shown only the nearest of the given values: earlier ones could not change the result."""

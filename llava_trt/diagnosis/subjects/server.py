@@ -8,6 +8,7 @@ from llava_trt.client.chat import RequestFailed
 from llava_trt.client.completion import Completion, Position, PromptIds, Token
 from llava_trt.client.dialects import Unsupported, dialect_of
 from llava_trt.client.options import ServerOptions, is_url
+from llava_trt.client.replies import read_chat, whole_number
 from llava_trt.client.server import Server
 from llava_trt.diagnosis.recording.failures import Failed
 from llava_trt.diagnosis.recording.traces import Record
@@ -42,7 +43,8 @@ class ServerSubject(Subject):
             raise
         self.name, self.label = server.url, ", ".join(filter(None, [dialect.name, dialect.weights]))
         self.shows = dialect.shows | {"text", "odds", "prompt_tokens"}
-        self.takes = dialect.takes | {"requests"}
+        self.takes = dialect.takes | {"requests", "settings", "streams", "cancelling"}
+        self.stated_limit, self.served = _stated_limit(server.card), server.card.get("root") or server.card.get("id")
         self.dtype, self.rounds_activations = dialect.dtype, dialect.weights is not None
         self.concurrency, self.hints, self.advice = server.options.concurrency, dialect.hints, dialect.advice
         self._prompts: dict[str, PromptIds | None] = {}
@@ -82,13 +84,17 @@ class ServerSubject(Subject):
             return None
         return self._prompts[query.case.digest]
 
-    def reply(self, query: Query) -> dict[str, Any] | Record:
+    def reply(self, query: Query) -> dict[str, Any] | Record | None:
+        if "cancelled" in query.variant:
+            self._server.hang_up(self.body(query), "at once" in query.variant)
+            return None
         try:
             completion = self._route(query)()
         except Unsupported as reason:
             return Record({"reason": str(reason)}, unavailable=True)
         except RequestFailed as error:
-            self._note(error)
+            if "exploring" not in query.variant:  # Many servers answer an unusual request with status 500.
+                self._note(error)
             raise Failed(str(error)) from None
         odds = [(place.chosen.logprob, [token.logprob for token in place.top]) for place in completion.positions]
         return {
@@ -98,6 +104,9 @@ class ServerSubject(Subject):
             "odds": odds,
             "spelt": list(map(_spelt, completion.positions)),
             "pieces": [_bytes(place.chosen).hex() for place in completion.positions],
+            "steps": [_step(place) for place in completion.positions if place.top],
+            "finish": completion.finish_reason,
+            "reply_tokens": completion.reply_tokens,
             "letters": to_response(completion, list(query.case.row.options)).logprobs,
             "prompt_tokens": completion.prompt_tokens,
             # Some servers give this reason at the length limit too.
@@ -111,8 +120,8 @@ class ServerSubject(Subject):
     def notes(self) -> list[str]:
         return [*self._server.concessions, *sorted(self._notes)]
 
-    def gaps(self) -> list[str]:
-        return ["streaming"]
+    def body(self, query: Query) -> dict[str, Any]:
+        return self._server.body(query.case.conversation(), query.max_new_tokens, **query.settings)
 
     def lapses(self) -> list[str]:
         return [*self._lapses, *self._server.outages]
@@ -123,6 +132,8 @@ class ServerSubject(Subject):
 
     def _route(self, query: Query) -> Callable[[], Completion]:
         given, budget = query.given, query.max_new_tokens
+        if query.settings or "plain API" in query.variant:
+            return lambda: read_chat(self._server.complete(query.case.conversation(), budget, **query.settings))
         if "inputs_embeds" in given:
             token_ids = query.records["input_ids"][0]["token_ids"] if "input_ids" in query.records else []
             return lambda: self._dialect.from_embeds(given["inputs_embeds"], token_ids, budget)
@@ -138,6 +149,17 @@ class ServerSubject(Subject):
             if completion.finish_reason == "stop" and not completion.text.strip():
                 self._notes.add(_NO_CONTENT)
         return completion
+
+
+def _stated_limit(card: dict[str, Any]) -> int | None:
+    """The most tokens in a request. llama-server gives its limit among the model's facts."""
+    facts = card["meta"] if isinstance(card.get("meta"), dict) else {}
+    return whole_number(card.get("max_model_len") or facts.get("n_ctx"))
+
+
+def _step(place: Position) -> tuple[str, float, list[tuple[str, float]]]:
+    top = [(_bytes(token).hex(), token.logprob) for token in place.top]
+    return _bytes(place.chosen).hex(), place.chosen.logprob, top
 
 
 def _bytes(token: Token) -> bytes:

@@ -36,7 +36,7 @@ AXES = {
     "logits": ("output tokens", "vocabulary"),
     "output_ids": ("output tokens",),
 }
-_SERVER_VALUES = ("letters", "ran", "spelt", "pieces", "reasoning", "stopped")
+_SERVER_VALUES = ("letters", "ran", "spelt", "pieces", "reasoning", "stopped", "steps", "finish", "reply_tokens")
 Fields = dict[str, Any]
 
 

@@ -16,7 +16,12 @@ _REPLY = re.compile(r"response(_?body|_obj)?|reply|output|completion|choices|res
 
 def spelt(fields: Mapping[Any, Any]) -> Fields:
     """The filled ones, under the names that a table's columns would have."""
-    return {key: value for key, value in zip(column_keys(fields), fields.values(), strict=True) if is_filled(value)}
+    named = zip(column_keys(fields), fields.values(), strict=True)
+    return {key: value for key, value in named if is_filled(value) or (key == "stop" and _is_a_line_break(value))}
+
+
+def _is_a_line_break(value: Any) -> bool:
+    return isinstance(value, str) and "\n" in value
 
 
 def is_filled(value: Any) -> bool:

@@ -117,7 +117,8 @@ class _Reader:
         }
         unread = {key: value for key, value in row.cells.items() if key not in pictured}
         refuse_media(unread, [*chat.sources, *pictured.values()])
-        limit, set_aside = read_settings({key: value for key, value in chat.rest.items() if key not in pictured})
+        settings = {key: value for key, value in chat.rest.items() if key not in pictured}
+        limit, stop, stream, set_aside = read_settings(settings)
         self._images.confined = not logged.open_prompt
         with unaskable_as("a picture that cannot be read"):
             images = self._images_of(Record(record.place, pictured), chat.sources)
@@ -131,6 +132,8 @@ class _Reader:
             Row(index, _transcript(outline), {}, images=images),
             load=partial(_loaded, chat.messages, images),
             max_new_tokens=limit and min(limit, self._max_new_tokens),
+            stop=stop,
+            stream=stream,
         )
 
     def _images_of(self, record: Record, sources: list[Any]) -> tuple[StoredImage, ...]:
@@ -166,7 +169,7 @@ class _Reader:
         if self._set_aside:
             names = listed((f"{name} (in {total:,})" for name, total in self._set_aside.items()), _FIELDS_NAMED)
             notes.append(
-                "Both sides get only a request's messages and token limit, and take the likeliest token. "
+                "Only a request's messages, token limit, stop and stream count, and the likeliest token is taken. "
                 f"These fields were set aside: {names}."
             )
         if self._cut:

@@ -1,4 +1,4 @@
-"""A logged request's settings. Its token limit is honoured, and whatever else might change a reply is named."""
+"""A logged request's settings. Its token limit, `stop` and `stream` are honoured. What else may matter is named."""
 
 import math
 import re
@@ -10,6 +10,7 @@ from llava_trt.requests.logs.fields import Fields, decoded, is_reply, plain, spe
 from llava_trt.requests.logs.unaskable import Unaskable
 
 _LIMIT = re.compile(r"max_?(completion|output|new)?_?tokens|n(um)?_predict")
+_STOP = re.compile(r"stop(_?(sequences|strings))?")
 _GROUP = re.compile(
     r"options|text|extra_body|parameters|(model|invocation|optional|sampling)_?param(eter)?s"
     r"|(generation|inference)_?config"
@@ -36,6 +37,8 @@ _BOOKKEEPING = {
 
 class Settings(NamedTuple):
     limit: int | None
+    stop: tuple[str, ...]
+    stream: bool
     set_aside: list[str]
 
 
@@ -50,7 +53,10 @@ def read_settings(fields: Fields) -> Settings:
     # OpenAI's newer name wins over its older one, and a request's own field over a gateway's copy.
     limit = limits[min(limits, key=lambda name: ("." in name, "completion" not in name))] if limits else None
     rest = {name: value for name, value in given.items() if name not in limits or limits[name] != limit or limit == 0}
-    return Settings(limit or None, set_aside(rest))
+    stops = {name: stop for name, value in rest.items() if (stop := _stop(name, value))}
+    streams = [name for name, value in rest.items() if name.rpartition(".")[2] == "stream" and plain(value) is True]
+    rest = {name: value for name, value in rest.items() if name not in (*stops, *streams)}
+    return Settings(limit or None, next(iter(stops.values()), ()), bool(streams), set_aside(rest))
 
 
 def set_aside(fields: Fields) -> list[str]:
@@ -66,6 +72,13 @@ def _ungrouped(fields: Fields) -> Iterator[tuple[str, Any]]:
             yield from ((f"{key}.{name}", item) for name, item in spelt(group).items())
         else:
             yield key, value
+
+
+def _stop(name: str, value: Any) -> tuple[str, ...]:
+    if not _STOP.fullmatch(name.rpartition(".")[2]):
+        return ()
+    stops = found if isinstance(found := decoded(value), list) else [value]
+    return tuple(stops) if all(stop and isinstance(stop, str) for stop in stops) else ()
 
 
 def _limit(name: str, value: Any) -> int | None:

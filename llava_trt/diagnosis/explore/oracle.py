@@ -1,0 +1,104 @@
+"""The reference's judgement of a reply to one of our requests."""
+
+import math
+from typing import NamedTuple
+
+from llava_trt.diagnosis.checks.replays import Replays
+from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.checks.token_edits import edits, spelt_out
+from llava_trt.diagnosis.explore.asking import Heard
+from llava_trt.diagnosis.explore.requests import Request
+from llava_trt.diagnosis.explore.rules import CERTAIN, Reply, Step
+from llava_trt.diagnosis.recording.input_steps import IMAGE
+from llava_trt.diagnosis.recording.replay import replay_text
+from llava_trt.diagnosis.recording.routes import Flow
+from llava_trt.diagnosis.stages import Span
+from llava_trt.language.sampling import Sampling
+from llava_trt.numerics.floor import FLOAT32_ROUNDING, MIN_RELATIVE_ERROR
+from llava_trt.wording import number
+
+
+class Ruling(NamedTuple):
+    multiple: float
+    evidence: str
+    expected: Reply
+    """For `rules.as_transformers`."""
+    noise: float
+    span: Span = ()
+    """Where the fault lies, if the prompt itself differs."""
+
+
+class Oracle:
+    def __init__(self, study: Study) -> None:
+        self.study, self._reference = study, study.reference
+        self._replays = {has_odds: Replays(study, "", has_odds, points=()) for has_odds in (True, False)}
+
+    @property
+    def samples_plainly(self) -> bool:
+        """The checkpoint has no setting that would rule out its likeliest token, and that a request cannot undo."""
+        rules = self._reference.profile.sampling
+        names = ("min_new_tokens", "min_length", "no_repeat_ngram_size", "logit_bias", "bad_words_ids")
+        names += ("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_ids")  # type: ignore[assignment]
+        return all(getattr(rules, name) == getattr(Sampling(), name) for name in names)
+
+    @property
+    def takes_turns(self) -> bool:
+        """To load the reference has unloaded the engine."""
+        rival = self._reference.side.holder.rival
+        return rival is not None and rival.loaded is None
+
+    def tokens(self, request: Request) -> list[int] | None:
+        """None if the reference refuses the request, or cannot run here."""
+        prompt = self._reference.prompt_of(request.case())
+        return prompt["token_ids"] if prompt.ok else None
+
+    def on_prompt(self, heard: Heard) -> Ruling | None:
+        """None if the two prompts agree, as far as the engine shows."""
+        if not (prompt := self._reference.prompt_of(heard.case)).ok:
+            return None
+        wanted, got, counted = prompt["token_ids"], heard.prompt_ids, heard.reply.prompt_tokens
+        expected = heard.reply._replace(prompt_tokens=len(wanted), steps=[])
+        other_rows = wanted.count(IMAGE) != got.count(IMAGE) if got else heard.case.has_images
+        span: Span = ("prompt", "image", "preprocess", "splice") if other_rows else ("prompt",)
+        if got and not other_rows and (changes := edits(wanted, got, False)):
+            side = self._reference.side
+            return Ruling(CERTAIN, f"it {spelt_out(changes, side, side)}", expected, 1, span)
+        if counted in (None, len(wanted)):
+            return None
+        evidence = f"it counts {counted:,} prompt tokens where transformers has {len(wanted):,}"
+        return Ruling(CERTAIN, evidence, expected, 1, span)
+
+    def on_odds(self, heard: Heard) -> Ruling | None:
+        """None if the reply could not be replayed."""
+        answer, reply = heard.answer, heard.reply
+        group = self._replays[bool(answer and answer.top)]
+        before, group.growth = len(group.replays), 1
+        group.add(heard.case, answer, heard.case.max_new_tokens or 1, None)
+        if len(group.replays) == before:
+            return None
+        group.growth = max(1, (reply.prompt_tokens or 0) * FLOAT32_ROUNDING / MIN_RELATIVE_ERROR)
+        latest, multiple = group.replays[-1], group.multiples[-1]
+        noise = latest.deviation / multiple if multiple else group.floor.value
+        what = f"its likeliest logits lie {number(latest.deviation)} from transformers'"
+        if not group.has_odds:
+            what = f"its tokens lie up to {number(latest.scored.shortfall)} below transformers' best"
+        pairs = zip(reply.steps, latest.scored.top, strict=False)
+        steps = [step._replace(top=[("", odds) for odds in top]) for step, top in pairs]
+        expected = reply._replace(reply_tokens=None, steps=steps)
+        return Ruling(multiple, f"{what}, where rounding gives {number(noise)}", expected, noise)
+
+    def with_odds(self, heard: Heard) -> Reply:
+        """The reply with the reference's odds, as far as its text can be read as tokens in only one way."""
+        side, answer = self._reference.side, heard.answer
+        if answer is None:
+            return heard.reply
+        flow, said = Flow(heard.case, side), (answer.text, answer.pieces, False)
+        scored = side.run(replay_text, flow.prompt, flow.embeds, *said, heard.case.max_new_tokens, 1e9)
+        steps = []
+        rows = zip(*(scored.fields.get(name, ()) for name in ("token_ids", "top", "rivals")), strict=False)
+        for token, top, rivals in list(rows)[: -1 if "\ufffd" in answer.text or not answer.text else None]:
+            odds = {f":{rival}": top[0] - behind for rival, behind in sorted(rivals.items(), key=lambda pair: pair[1])}
+            steps.append(Step(f":{token}", odds.get(f":{token}", -math.inf), list(odds.items())))
+            if f":{token}" not in odds:
+                break
+        return heard.reply._replace(reply_tokens=None, steps=steps)

@@ -1,0 +1,143 @@
+"""Exploring, as the last step of a diagnosis or as the whole of one that has no reference."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+
+from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.explore import rules
+from llava_trt.diagnosis.explore.asking import Asker, Refused, Spent
+from llava_trt.diagnosis.explore.conditions import TEXT, Condition
+from llava_trt.diagnosis.explore.explorer import Explorer
+from llava_trt.diagnosis.explore.oracle import Oracle
+from llava_trt.diagnosis.explore.requests import Request
+from llava_trt.diagnosis.explore.trials import Bench, Trial
+from llava_trt.diagnosis.measurements import Flip, Measurements, Said, Tried
+from llava_trt.diagnosis.options import DiagnoseOptions
+from llava_trt.diagnosis.stages import STAGES
+from llava_trt.diagnosis.subjects.protocol import Subject
+from llava_trt.diagnosis.verdict import judge
+from llava_trt.numerics.floor import FAULT_MULTIPLE
+from llava_trt.progress import progress
+from llava_trt.requests.cases import Case
+from llava_trt.wording import place
+
+MOST_REQUESTS, MOST_IN_A_SWEEP = 400, 2000
+AS_LOGGED = "your requests' stop strings and streams"
+# How far rounding moves a logit of a trained model, where there is no reference to measure it on.
+_ROUNDING = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.06}
+_ROUNDED_ACTIVATIONS = 0.15
+
+
+def most_requests(settings: DiagnoseOptions) -> int:
+    return (MOST_IN_A_SWEEP if settings.sweep else MOST_REQUESTS) if settings.explore is None else settings.explore
+
+
+def explore_alone(
+    subject: Subject, dtype: str | None, settings: DiagnoseOptions, found: Measurements, only: Collection[str] | None
+) -> dict[str, str]:
+    """The engine is held against itself. Gives the files of the requests that fail."""
+    found.floor = dtype = dtype or subject.dtype or "bfloat16"
+    noise = _ROUNDED_ACTIVATIONS if subject.rounds_activations else _ROUNDING[dtype]
+    explorer = Explorer(Bench(Asker(subject, None, most_requests(settings)), None, noise), found, settings.sweep, only)
+    explorer.run()
+    _close(explorer, found, only)
+    if not any(one.status in ("agrees", "differs") for one in found.conditions):
+        error = next((one.detail for one in found.conditions if one.name == TEXT and one.status == "refused"), None)
+        found.skip(f"anything, as {f'the engine refused ({error})' if error else 'no condition was tried'}", True)
+    found.skip("whether it answers as transformers does, which needs --reference")
+    return explorer.files
+
+
+def explore(study: Study, settings: DiagnoseOptions, only: Collection[str] | None) -> dict[str, str]:
+    """Gives the files of the requests that fail."""
+    subject, found, most = study.subject.subject, study.found, most_requests(settings)
+    logged = [case for case, said in study.answers.items() if (case.stop or case.stream) and not said.error]
+    if "requests" not in subject.takes or not (most or logged):
+        return {}
+    noise = max(study.floors.top_deviation.value, _ROUNDED_ACTIVATIONS * subject.rounds_activations)
+    if found.blames("language", "prefill", "decode"):  # Its rounding need not be the reference's.
+        noise = max(noise, _ROUNDING[study.floors.precision.dtype])
+    bench = Bench(Asker(subject, study.subject, most + 3 * len(logged)), Oracle(study), noise)
+    explorer = Explorer(bench, found, settings.sweep, only if most else ())
+    with suppress(Spent):
+        _as_logged(study, explorer, logged)
+    bench.asker.most = bench.asker.sent + most
+    before = bench.asker.sent
+    if most:
+        explorer.run()
+        with suppress(Spent, Refused):
+            _shrink_a_flip(study, explorer)
+    _close(explorer, found, only)
+    found.explored -= before
+    return explorer.files
+
+
+def _close(explorer: Explorer, found: Measurements, only: Collection[str] | None) -> None:
+    found.explored = explorer.bench.asker.sent
+    if outage := explorer.bench.asker.outage:
+        found.lapsed = True
+        found.skip(f"the rest of the conditions, as the engine stopped answering ({outage})", essential=True)
+    for one in found.conditions:
+        if one.name in (only or ()) and one.status in ("refused", "not tried") and not one.general:
+            found.skip(f"{one.name}, which differed before ({one.detail})", essential=True)
+
+
+def _as_logged(study: Study, explorer: Explorer, cases: list[Case]) -> None:
+    """Each reply must be the engine's own whole one, cut at the first stop string."""
+    found, takes, failed, refusal = study.found, study.subject.takes, list[tuple[Case, Trial]](), ""
+    condition = Condition(AS_LOGGED, "your data", ("detokenize", "sampling"), Request(()), rule=rules.stops)
+    condition = replace(condition, twin=lambda request: replace(request, settings={}))
+    if not cases or "settings" not in takes:
+        return found.skip(f"{AS_LOGGED}, which the engine cannot be asked for") if cases else None
+    with progress("Asking with each request's stop strings and stream", len(cases)) as advance:
+        for case in cases:
+            settings = {"stop": list(case.stop) or None, "stream": (case.stream and "streams" in takes) or None}
+            request = Request.of(case, study.baseline.budget(case)).setting(**settings)
+            try:
+                text = explorer.bench.asker.ask(request).reply.text if request.settings else None
+                if text is not None and text.strip() != case.stopped(study.answers[case].text).strip():
+                    failed += [(case, trial) for trial in [explorer.bench.run(condition, request)] if trial.fails]
+            except Refused as error:
+                refusal = str(error)
+            advance(1)
+    # Without odds, a close call may have tipped one reply. It does not leave a stop string in the text.
+    sure = [
+        (case, trial)
+        for case, trial in failed
+        if trial.heard and ((trial.multiple or 0) > FAULT_MULTIPLE or _cut_otherwise(trial))
+    ]
+    status = "differs" if sure else "refused" if refusal else "agrees"
+    found.conditions.append(tried := Tried(name=AS_LOGGED, family="your data", status=status, detail=refusal))
+    if refusal:
+        found.skip(f"some of {AS_LOGGED}, as the engine refused ({refusal})")
+    for case, trial in sure:
+        if trial.heard and all(flip.index != case.index for flip in found.flips):
+            texts = {"reference": case.stopped(study.baseline.answers[case].text), "engine": trial.heard.reply.text}
+            sides = {side: Said(text=text, choice=case.choice(text)) for side, text in texts.items()}
+            about = {"question": case.row.question, "options": case.row.options, "answer": case.row.answer}
+            found.flips.append(Flip.model_validate({"index": case.index, "margin": None, **about, **sides}))
+            tried.rows.append(case.index)
+    if sure:
+        explorer.cut_down(sure[0][1], tried)
+    return None
+
+
+def _cut_otherwise(trial: Trial) -> bool:
+    return bool(trial.heard and trial.twin and rules.words(trial.twin.reply).startswith(rules.words(trial.heard.reply)))
+
+
+def _shrink_a_flip(study: Study, explorer: Explorer) -> None:
+    """For a fault that no request of our own shows."""
+    causes = [cause for cause in judge(study.found).causes if not cause.conditions]
+    close_calls = {flip.index for flip in judge(study.found).near_ties}
+    cases = [case for case in study.flipped if case.index not in close_calls and not case.conversation().raw]
+    for case in cases[:2] if causes else ():
+        request, name = Request.of(case, min(study.baseline.budget(case), 32)), f"your {place(case.index)}"
+        stages = tuple(dict.fromkeys(stage for cause in causes for stage in cause.stages)) or STAGES
+        condition = Condition(name.replace("your the", "your"), "your data", stages, request, replayed=True)
+        if ((trial := explorer.bench.run(condition, request)).multiple or 0) > FAULT_MULTIPLE:
+            tried = Tried(name=condition.name, family="your data", status="differs", general=True)
+            explorer.cut_down(trial, tried)
+            study.found.conditions.append(tried)
+            return
