@@ -52,7 +52,7 @@ def _planes(file: bytes, shrunk_by: int) -> tuple[Image.Image, ...]:
 @FAMILY.bug(
     "chroma repeated, not interpolated",
     "sgl-project/sglang/pull/34163",
-    "preprocess",
+    "image preprocess",
     _asking_about(encoded(_opened(tiny.picture()), "JPEG", subsampling=_SUBSAMPLED_420)),
 )
 def _repeated_chroma(engine: Engine) -> None:
@@ -73,7 +73,7 @@ def _repeated_chroma(engine: Engine) -> None:
 @FAMILY.bug(
     "a PNG's transparent colour ignored",
     "huggingface/transformers/issues/49003",
-    "preprocess",
+    "image preprocess",
     _asking_about(_with_transparent_colour()),
     "idefics3",
 )
@@ -118,7 +118,7 @@ def _fused_neighbours(engine: Engine) -> None:
 @FAMILY.bug(
     "pictures cached by their first 1,000 characters",
     "waybarrios/vllm-mlx/issues/197",
-    "preprocess vision",
+    "preprocess vision batching",
     _asking_about(_with_white_top(0, compress_level=0), _with_white_top(1, compress_level=0)),
 )
 def _cached_by_start(engine: Engine) -> None:
@@ -131,7 +131,7 @@ def _cached_by_start(engine: Engine) -> None:
 @FAMILY.bug(
     "pictures cached without their shape",
     "exo-explore/exo/issues/2151",
-    "preprocess vision",
+    "preprocess vision batching",
     _asking_about(_reshaped((48, 40)), _reshaped((40, 48))),
 )
 def _cached_without_shape(engine: Engine) -> None:

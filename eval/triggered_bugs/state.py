@@ -32,7 +32,10 @@ def _another_picture(url: str) -> list[Reply]:
 
 
 @FAMILY.bug(
-    "a prefix cache blind to pictures", "sgl-project/sglang-omni/issues/258", "vision splice prefill", _another_picture
+    "a prefix cache blind to pictures",
+    "sgl-project/sglang-omni/issues/258",
+    "vision splice prefill batching",
+    _another_picture,
 )
 def _blind_cache(engine: Engine) -> None:
     # Only whole prompts are entries. With partial hits, any two requests that open with a picture would trigger it.
@@ -52,7 +55,7 @@ def _twice(url: str) -> list[Reply]:
     return [ask(url, _SHORT) for _ in range(2)]
 
 
-@FAMILY.bug("a repeated prompt's last token runs twice", "lablup/mlxcel/issues/1760", "prefill", _twice)
+@FAMILY.bug("a repeated prompt's last token runs twice", "lablup/mlxcel/issues/1760", "prefill batching", _twice)
 def _whole_prompt_hit(engine: Engine) -> None:
     def key(prepared: Prepared) -> int:
         return hash(prepared.inputs_embeds.float().numpy().tobytes())
@@ -69,7 +72,11 @@ def _turns_greedy_in_company(url: str) -> bool:
 
 
 @FAMILY.bug(
-    "one sampler for a whole batch", "jjang-ai/vmlx/issues/234", "sampling", _turns_greedy_in_company, **_OVERLAPPING
+    "one sampler for a whole batch",
+    "jjang-ai/vmlx/issues/234",
+    "sampling batching",
+    _turns_greedy_in_company,
+    **_OVERLAPPING,
 )
 def _shared_sampler(engine: Engine) -> None:
     def sampling(job: Job) -> Sampling:
@@ -85,7 +92,11 @@ def _joining(url: str) -> Reply:
 
 
 @FAMILY.bug(
-    "a joining request's positions count its padding", "Blaizzy/mlx-vlm/pull/1872", "decode", _joining, **_OVERLAPPING
+    "a joining request's positions count its padding",
+    "Blaizzy/mlx-vlm/pull/1872",
+    "decode batching",
+    _joining,
+    **_OVERLAPPING,
 )
 def _padding_counted(engine: Engine) -> None:
     padding = WeakKeyDictionary[Job, int]()
@@ -110,7 +121,7 @@ def _after_hanging_up(url: str) -> Reply:
 @FAMILY.bug(
     "a cancelled prompt is cached one token short",
     "Blaizzy/mlx-vlm/pull/2206",
-    "prefill",
+    "prefill batching",
     _after_hanging_up,
     prefill_seconds=0.1,
 )

@@ -133,6 +133,14 @@ def _with_conditions(found: Measurements, causes: list[Cause], differing: list[T
         return not (apart or one.rows or set(cause.stages).isdisjoint(one.span)) or set(cause.stages) == set(one.span)
 
     causes = list(causes)
+    plain_agrees = all(one.status == "agrees" for one in found.conditions if one.general)
+    if plain_agrees and (stateful := [one for one in differing if one.family == "state" and one.span == ("batching",)]):
+        # The checks before asked their requests again and together, so they may have met this fault.
+        for at, cause in enumerate(causes):
+            if cause.stages[1:] and not cause.bug:
+                fix = found.advice.get("batching", TABLE["batching"].advice)
+                causes[at] = replace(cause, stage="batching", stages=in_order([*cause.stages, "batching"]), fix=fix)
+                differing = [*stateful, *(one for one in differing if one not in stateful)]
     for one in sorted(differing, key=lambda one: not one.general):
         homes = [at for at, cause in enumerate(causes) if shows(cause, one)]
         if not (homes or (one.general and one.family == "your data")):

@@ -212,25 +212,26 @@ def _states() -> Iterator[Condition]:
     )
 
 
-def _with_stop(request: Request, reply: Reply) -> Request | None:
-    """The stop string starts inside a token and ends in another. A decoy starts to match earlier, and never does."""
+def _with_stop(request: Request, reply: Reply, inside: bool = False) -> Request | None:
+    """A stop string over several tokens, or one that starts `inside` a token. A decoy starts to match, and does not."""
     text, ends, done = reply.text, set[int](), 0
-    for piece in filter(None, map(rules.piece, reply.steps)):
-        if (at := text.find(piece, done)) >= 0 and "\ufffd" not in piece:
+    for piece in map(rules.piece, reply.steps):
+        if piece and (at := text.find(piece, done)) >= 0:
             ends |= {at, done := at + len(piece)}
+    ends = ends or {word.start() for word in re.finditer(r"\W", text)}
 
     def stop_at(at: int) -> str:
         return re.split("[\ufffd\0]", text[at : at + 8])[0]
 
-    def merit(at: int) -> tuple[bool, bool, bool, int]:
-        spans = not ends.isdisjoint(range(at + 1, at + len(stop_at(at))))
-        return spans and not text[at].isspace(), at not in ends, text[at - 1].isalnum(), len(stop_at(at))
+    def will_do(at: int) -> bool:
+        if not (stop := stop_at(at)).strip() or text.index(stop) != at:
+            return False
+        if inside:
+            return at not in ends and not text[at - 1].isspace()
+        return any(text[at:end].strip() for end in ends if at < end < at + len(stop))
 
-    starts = [at for at in range(3, len(text) - 1) if stop_at(at).strip() and text.index(stop_at(at)) == at]
-    if not starts:
-        return None
-    start = max(starts, key=merit)
-    return request.setting(stop=[stop_at(start), f"{stop_at(start - 2)[:2]}§§"])
+    start = next(filter(will_do, range(3, len(text))), None)
+    return None if start is None else request.setting(stop=[stop_at(start), f"{stop_at(start - 2)[:2]}§§"])
 
 
 def _replies() -> Iterator[Condition]:
@@ -245,12 +246,14 @@ def _replies() -> Iterator[Condition]:
         return Condition(name, "reply", stages, request, (REPEATED, *parents), rule=rule, **more)
 
     ending: Span = ("detokenize", "sampling")
-    story, copy = asking(_TELL, tokens=12), asking(f"Repeat this: {_SCRIPTS}", tokens=32, stream=True)
+    story, copy = asking(_TELL, tokens=24), asking(f"Repeat this: {_SCRIPTS}", tokens=32, stream=True)
     yield reply("a token limit", ending[::-1], asking(_TELL, tokens=2), rules.keeps_limit, twin=longer)
     yield reply(_STREAM, ("detokenize",), copy, rules.same_text)
     yield reply(_STOP, ending, story, rules.stops, then=_with_stop)
     streamed = story.setting(stream=True)
-    yield reply("a stop string in a stream", ("detokenize",), streamed, rules.stops, _STOP, _STREAM, then=_with_stop)
+    yield reply(f"{_STOP} in a stream", ("detokenize",), streamed, rules.stops, _STOP, _STREAM, then=_with_stop)
+    name, inside = "a stream's stop string that starts inside a token", partial(_with_stop, inside=True)
+    yield reply(name, ("detokenize",), streamed, rules.stops, f"{_STOP} in a stream", then=inside)
 
 
 def _unsampled(request: Request) -> Request:
@@ -275,7 +278,7 @@ def _samplers() -> Iterator[Condition]:
     yield sampled("top_k", samples, _HEAT, tokens=16, temperature=1, top_k=2, seed=1)
     yield sampled("top_p", samples, _HEAT, tokens=24, temperature=1, top_p=0.2, seed=1)
     yield sampled("min_p", samples, _HEAT, tokens=16, temperature=1, min_p=0.5, seed=1)
-    yield sampled("top_p with a temperature", samples, "top_p", temperature=0.5, top_p=0.5, seed=1)
+    yield sampled("both top_p and a temperature", samples, "top_p", temperature=0.5, top_p=0.5, seed=1)
     yield sampled("presence_penalty", chooses, GREEDY, tokens=24, presence_penalty=1.5)
     yield sampled("frequency_penalty", chooses, GREEDY, tokens=24, frequency_penalty=1)
     yield sampled("repetition_penalty", sampling_rules.penalises, GREEDY, tokens=24, repetition_penalty=2)

@@ -32,6 +32,8 @@ def hand_out(shrunk: Shrunk, asker: Asker, number: int) -> tuple[Trigger, dict[s
     files[trigger.request] = failing.heard and failing.heard.body
     # With no smaller request that passes, the nearest is its twin, or the same request sent alone.
     nearest = shrunk.neighbour.heard if shrunk.neighbour else None if failing.ruling else failing.twin
+    if failing.condition.family == "picture" and failing.condition.rule is rules.same:
+        nearest = failing.twin
     if nearest := failing.heard if failing.condition.family == "state" and not shrunk.edge else nearest:
         trigger.neighbour = f"{stem}-passes.json"
         files[trigger.neighbour] = nearest.body

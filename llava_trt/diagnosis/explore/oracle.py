@@ -57,16 +57,18 @@ class Oracle:
         if not (prompt := self._reference.prompt_of(heard.case)).ok:
             return None
         wanted, got, counted = prompt["token_ids"], heard.prompt_ids, heard.reply.prompt_tokens
-        expected = heard.reply._replace(prompt_tokens=len(wanted), steps=[])
+        expected, noise = Reply("\0", None, len(wanted), None, []), 1.0
         other_rows = wanted.count(IMAGE) != got.count(IMAGE) if got else heard.case.has_images
         span: Span = ("prompt", "image", "preprocess", "splice") if other_rows else ("prompt",)
         if got and not other_rows and (changes := edits(wanted, got, False)):
             side = self._reference.side
-            return Ruling(CERTAIN, f"it {spelt_out(changes, side, side)}", expected, 1, span)
+            if counted in (None, len(wanted)) and (by_odds := self.on_odds(heard)):  # A script cannot see the ids.
+                expected, noise = by_odds.expected, by_odds.noise
+            return Ruling(CERTAIN, f"it {spelt_out(changes, side, side)}", expected, noise, span)
         if counted in (None, len(wanted)):
             return None
         evidence = f"it counts {counted:,} prompt tokens where transformers has {len(wanted):,}"
-        return Ruling(CERTAIN, evidence, expected, 1, span)
+        return Ruling(CERTAIN, evidence, expected, noise, span)
 
     def on_odds(self, heard: Heard) -> Ruling | None:
         """None if the reply could not be replayed."""

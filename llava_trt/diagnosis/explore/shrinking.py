@@ -44,11 +44,11 @@ class Shrunk:
                 return f"It fails from {fails:,} tokens on."
             what = "" if condition.name.startswith("a prompt of") or self.reshaped else f" with {condition.name},"
             return f"It fails{what} at a prompt of {fails:,} tokens, and passes at {passes:,}."
-        if condition.family == "state" or not (self.reshaped or condition.family == "your data"):
-            return f"It fails {'only ' * bool(self.neighbour or condition.family == 'state')}with {condition.name}."
-        if self.needs:
+        if condition.family in ("state", "reply") or not (self.reshaped or condition.family == "your data"):
+            return f"It fails {'only ' * bool(self.neighbour or condition.parents)}with {condition.name}."
+        if self.needs and (self.failing.ruling or not condition.twin):
             return f"It fails only {listed(self.needs[:3])}."
-        return "It fails on a plain request." if self.reshaped else f"It fails with {condition.name}."
+        return "It fails on a plain request." if self.failing.ruling else f"It fails only with {condition.name}."
 
 
 def shrink(failing: Trial, attempt: Callable[[Request], Trial] | None, length: Callable[[Trial], int]) -> Shrunk:
@@ -128,8 +128,6 @@ def _cuts(request: Request) -> Iterator[Cut]:
     for at in shown:
         if isinstance(picture := parts[at], ImageFile):
             yield Cut(f"with your picture {shown.index(at) + 1}", request.with_part(at, Picture(seed=at)))
-        elif isinstance(picture, Picture) and picture.form != "plain":
-            yield Cut("with this form of file", request.with_part(at, picture._replace(form="plain")))
         elif isinstance(picture, Picture) and picture.size != Picture().size:
             when = f"with a picture of {picture.size[0]} by {picture.size[1]}"
             yield Cut(when, request.with_part(at, picture._replace(size=Picture().size)))
