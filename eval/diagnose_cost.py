@@ -80,7 +80,7 @@ def main() -> int:
         with subject(name) as (model, options):
             engine = in_fresh_process(llava_trt.evaluate, model, **asked, **options)["seconds"]
         with subject(name) as (model, options), tempfile.TemporaryDirectory() as traces:
-            options = options | {"reference": MODEL, "tiling": False, "traces": traces}
+            options = options | {"reference": MODEL, "tiling": False, "traces": traces, "explore": 0}
             result = in_fresh_process(
                 diagnose, model, **asked, output=arguments.output and arguments.output / name, **options
             )

@@ -57,7 +57,7 @@ def outcome(model_type: str, folder: Path, diagnose: bool) -> tuple[str, str]:
             return "WRONG", f"with {len(sizes)} images, the KL is up to {parity.kl.max():.1e}"
         compared += 1
     if diagnose:
-        found = llava_trt.diagnose(model, prompt="what is this", images=[tiny.picture()], max_new_tokens=2)
+        found = llava_trt.diagnose(model, prompt="what is this", images=[tiny.picture()], max_new_tokens=2, explore=0)
         if found["verdict"] != "match":
             return "WRONG", " ".join(found["summary"])
     return "coarse" if model.pipeline.hidden else "exact", f"{compared} requests"

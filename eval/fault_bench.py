@@ -42,7 +42,7 @@ class Bench:
         reference = self._reference(subject.reference)
         data = self.questions[reference.facts.reads_images]
         keywords = {"reference": reference, "max_new_tokens": 4, "search_seconds": 0, **subject.keywords, **keywords}
-        return llava_trt.diagnose(subject.model, data, output, **keywords)
+        return llava_trt.diagnose(subject.model, data, output, **{"explore": 0} | keywords)
 
     def engine(self, source: Path | None = None, **options: Any) -> Any:
         return llava_trt.load(source or self.checkpoint(), backend="onnx", threads=1, **options)

@@ -38,7 +38,7 @@ def diagnose(model: llava_trt.Model, reference: str, logprobs: bool, **options: 
         return reply
 
     with json_server(handle) as url:
-        result = llava_trt.diagnose(url, prompt=PROMPT, reference=reference, max_new_tokens=16, **options)
+        result = llava_trt.diagnose(url, prompt=PROMPT, reference=reference, max_new_tokens=16, explore=0, **options)
     print(result["verdict"].upper(), *result["summary"], f"The server wrote {sum(written)} tokens.\n", sep="\n")
     return result, sum(written)
 

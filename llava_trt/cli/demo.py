@@ -66,7 +66,9 @@ def run(
     say("", "Now an engine with int4 weights, which is smaller and faster. Does it answer as transformers does?")
     # Only this back end runs int4 on every machine.
     quantised: dict[str, Any] = {"backend": "onnx", "weights": "int4", "tiling": False, "max_seq_len": length}
-    result = diagnose(source, output / QUESTIONS_FILE, output / REPORT_FOLDER, controls=1, **quantised, **QUIZ)
+    result = diagnose(
+        source, output / QUESTIONS_FILE, output / REPORT_FOLDER, controls=1, explore=0, **quantised, **QUIZ
+    )
     show_diagnosis(result, output / REPORT_FOLDER)
     words = ["llava-trt", "generate", model, "--no-tiling", "--image", str(output / PICTURES[-1].file_name)]
     words += ["--max-seq-len", str(length)] if length else []

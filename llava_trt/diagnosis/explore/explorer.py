@@ -271,7 +271,7 @@ class Explorer:
                 self._lengths[characters] = heard.reply.prompt_tokens or characters // 4
             return self._lengths[characters]
 
-        size, bare = 800, measure(0)
+        size, bare = min(800, (self._limit or 1600) // 2), measure(0)
         for _ in range(5 if self._oracle and self._oracle.tokens(request) else 1):
             if size and (reached := measure(size)) != target:
                 size = max(round(size * (target - bare) / max(reached - bare, 1)), 0)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from llava_trt.diagnosis.explore.asking import Refused, Spent
+from llava_trt.diagnosis.explore.conditions import PICTURE, TEXT
 from llava_trt.diagnosis.explore.requests import Filler, Part, Picture, Request, Turn
 from llava_trt.diagnosis.explore.trials import Trial
 from llava_trt.numerics.floor import FAULT_MULTIPLE, NOISE_MULTIPLE
@@ -45,7 +46,8 @@ class Shrunk:
             what = "" if condition.name.startswith("a prompt of") or self.reshaped else f" with {condition.name},"
             return f"It fails{what} at a prompt of {fails:,} tokens, and passes at {passes:,}."
         if condition.family in ("state", "reply") or not (self.reshaped or condition.family == "your data"):
-            return f"It fails {'only ' * bool(self.neighbour or condition.parents)}with {condition.name}."
+            plain = condition.name == TEXT or (condition.name == PICTURE and not self.neighbour)
+            return f"It fails {'even' if plain else 'only'} with {condition.name}."
         if self.needs and (self.failing.ruling or not condition.twin):
             return f"It fails only {listed(self.needs[:3])}."
         return "It fails on a plain request." if self.failing.ruling else f"It fails only with {condition.name}."
