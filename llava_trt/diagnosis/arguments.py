@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from llava_trt.client.chat import NO_RAW_PROMPTS
 from llava_trt.client.options import ServerOptions, is_url
 from llava_trt.cluster.options import ClusterOptions
-from llava_trt.diagnosis.options import DiagnoseOptions
+from llava_trt.diagnosis.options import BUG_NAMES, DiagnoseOptions
 from llava_trt.diagnosis.recording.profile import Precision
 from llava_trt.diagnosis.reference.checkpoint import SHARED_OPTIONS, take_reference_options
 from llava_trt.diagnosis.subjects.kinds import kind_of
@@ -17,6 +17,7 @@ from llava_trt.errors import UserError, validated
 from llava_trt.multiple_choice.evaluate import split_cluster, split_options
 from llava_trt.options import CheckpointOptions, LoadOptions, flag_for
 from llava_trt.requests.benchmarks.prompts import get_style
+from llava_trt.requests.options import first_given
 from llava_trt.storage import expanded
 
 # For an engine that we do not load, these say how it runs, and how the reference should.
@@ -111,6 +112,8 @@ def _refuse_conflicts(arguments: Arguments, output: Location | None) -> None:
             raise UserError(f"{flag_for(idle[0])} needs a reference. Name the checkpoint with --reference.")
         if settings.explore == 0:
             raise UserError("With no reference, --explore 0 leaves nothing to do. Leave it out, or give --reference.")
+    if settings.ignore:
+        _check_ignored(settings)
     if settings.record_only and settings.explore:
         raise UserError("--record-only runs no engine, so --explore cannot apply. Leave it out.")
     if is_url(reference):
@@ -124,3 +127,12 @@ def _refuse_conflicts(arguments: Arguments, output: Location | None) -> None:
     folders = [os.path.realpath(expanded(folder)) for folder in (settings.traces, output) if folder is not None]
     if len(set(folders)) < len(folders):
         raise UserError("--traces and -o name the same folder. Give the traces their own.")
+
+
+def _check_ignored(settings: DiagnoseOptions) -> None:
+    if flag := first_given({"--record-only": settings.record_only, "--allow-kl": settings.allow_kl is not None}):
+        raise UserError(f"--ignore cannot apply with {flag}. Leave one of them out.")
+    if not settings.search_seconds:
+        raise UserError("--ignore needs the search that names a bug. Give --search-seconds more than 0.")
+    if unknown := sorted(set(settings.ignore) - set(BUG_NAMES)):
+        raise UserError(f"--ignore {unknown[0]!r} is no bug's name. Choose from: {', '.join(BUG_NAMES)}.")

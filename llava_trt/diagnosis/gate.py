@@ -68,7 +68,8 @@ def _flips(found: Measurements, allowed: float) -> Limit:
     """Answers that could not be compared may go either way, so the result must hold for both."""
     if not found.answered:
         return Limit("flips", allowed, None, None, "--allow-flips needs answers, and the engine gave none")
-    flips, unknown = len(found.flips), found.uncompared + found.left_out
+    accepted = found.search and found.search.accepted
+    flips, unknown = len(accepted.differing if accepted else found.flips), found.uncompared + found.left_out
     least, most = (100 * changed / (found.rows + unknown) for changed in (flips, flips + unknown))
     percent = 100 * flips / found.rows
     account = (

@@ -196,11 +196,24 @@ class Bug(Saved):
     """It is smaller than rounding. `reproduces.rows` then counts the prompts whose odds it brings closer."""
 
 
+class Accepted(Saved):
+    """The engine against a reference that has taken on the bugs of --ignore."""
+
+    names: list[str]
+    differing: list[Index]
+    """The rows whose answer still differs."""
+    deviating: list[Index]
+    """The rows of which something is still beyond rounding."""
+
+
 class SearchResult(Saved):
     bugs: list[Bug]
     whole: bool
     """Together, the bugs reproduce the engine up to rounding."""
     ruled_out: list[str]
+    near: list[str] = Field(default_factory=list)
+    """A sentence on each change that came close."""
+    accepted: Accepted | None = None
     out_of_time: bool
     requests: int
     seconds: float
@@ -229,6 +242,7 @@ class Tried(Saved):
     """False if it differs by too little, or too seldom, to rule out rounding."""
     general: bool = False
     """It needs nothing unusual, so it shows the same fault as the user's data."""
+    fix: str = ""
     trigger: Trigger | None = None
     rows: list[Index] = Field(default_factory=list)
     """The user's answers that it changes."""

@@ -14,6 +14,16 @@ SCRIPT_FILE, SCRIPT_STEPS_FILE, SCRIPT_DATA_FILE = "reproduce.py", "reproduce_st
 PRIVATE_DATA_FILE = "private-requests.json"
 TRIGGER_STEM = "trigger-"
 
+_BUG_NAMES = """
+    exif-ignored alpha-background channel-order recompression size-cap images-reordered image-dropped stale-image
+    pixel-layout resize-filter resize-geometry normalisation tiling prompt-tokens prompt-cut system-turn turns
+    image-position other-template feature-layer class-token vision-norm vision-activation projector-activation
+    pixel-shuffle image-rows positions rope attention-mask attention-scale norm-epsilon logit-scale kv-cache-dtype
+    compute-dtype head-layout setting weights module penalty end-tokens minimum-length forced-tokens
+    logprob-temperature space-markers split-characters special-tokens-shown stripped-space
+"""
+BUG_NAMES = _BUG_NAMES.split()
+
 Resizer = Literal["pillow", "torchvision"]
 
 
@@ -28,6 +38,8 @@ class DiagnoseOptions(DataOptions):
     """The most flipped rows to follow stage by stage. Default: 128."""
     search_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 300
     """The time allowed for naming the bug, once a difference is found. 0 turns the search off. Default: 300."""
+    ignore: tuple[str, ...] = ()
+    """Accept the bug of this name, such as stripped-space, and judge the rest. Repeat the flag for several."""
     resizer: Resizer | None = None
     """Which of its two resizers transformers uses. Default: the engine's if that shows, and else pillow."""
     traces: Path | None = None

@@ -22,6 +22,7 @@ from llava_trt.wording import listed
 
 # A report may be someone else's, so it can grant nothing: no key, no host to fetch from, and no trust in code.
 _SETTINGS = {"limit", "max_new_tokens", "prompt_style", "rotate", "encoding", "answers_from", "sweep", "resizer"}
+_SETTINGS |= {"ignore"}
 _REQUESTS = {"data", "prompt", "images"}
 _LOADING = {"tiling", *Precision.model_fields}
 _BUILDING = {*BuildOptions.model_fields, "vision_engine", "embeds_dtype", "device"}
@@ -97,7 +98,7 @@ class Recheck:
         names |= _LOADING if isinstance(model, str | os.PathLike | Subject) else set()
         earlier = {name: value for name, value in self._repeat.keywords.items() if name in names}
         now = {name: value for name, value in given.items() if value is not None and (name != "images" or len(value))}
-        return {"search_seconds": 0, **given, **earlier, **now}
+        return {**({} if "ignore" in earlier | now else {"search_seconds": 0}), **given, **earlier, **now}
 
     def doubt_what_is_hidden(self, found: Measurements) -> None:
         if hidden := sorted(set(self._shown) - set(found.shown)):

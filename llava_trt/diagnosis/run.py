@@ -94,14 +94,15 @@ def run(
     count_restored(study, judged)
     close_study(study)
     known = {"language"} if explain_quantising(study, data.name, settings) else set()
-    files, unknown = {}, judge(found).unexplained or any(cause.stage not in known for cause in judged.causes)
-    if settings.search_seconds and unknown:
+    unknown = judge(found).unexplained or any(cause.stage not in known for cause in judged.causes)
+    files, study.ignored = exploring.explore(study, settings, only), settings.ignore
+    if settings.search_seconds and (unknown or (study.triggers and not known)):
         from llava_trt.diagnosis.explain.naming import name_bugs  # It imports torch, which traces can do without.
 
-        files = name_bugs(study, settings.search_seconds)
+        files |= name_bugs(study, settings.search_seconds)
     elif settings.sweep and precision.dtype != "float32" and not judged.causes:
         from llava_trt.diagnosis.explain.naming import name_faint_bugs
 
         name_faint_bugs(study)
     count_reproduced(study, judged.causes)
-    return found, files | exploring.explore(study, settings, only)
+    return found, files

@@ -6,6 +6,7 @@ from typing import Literal
 from llava_trt.diagnosis.measurements import (
     PLAIN_CONTROL,
     REFERENCE_CONTROL,
+    Accepted,
     Bug,
     Earlier,
     Finding,
@@ -17,11 +18,12 @@ from llava_trt.diagnosis.measurements import (
 from llava_trt.diagnosis.stages import LANGUAGE_STAGES, STAGES, TABLE, Span, Stage, in_order
 from llava_trt.numerics.floor import NOISE_MULTIPLE, is_near_tie
 from llava_trt.requests.questions import Index
-from llava_trt.wording import listed
+from llava_trt.wording import count, listed
 
 Verdict = Literal["match", "noise", "drift", "inconclusive"]
 Status = Literal["agrees", "drifts", "unclear", "not checked", "absent"]
 MOST_ANSWERS = 0.9
+MOST_ADVISED = 3
 _PATHS = LANGUAGE_STAGES[1:]
 
 
@@ -54,6 +56,10 @@ class Cause:
     @property
     def trigger(self) -> Trigger | None:
         return self.conditions[0].trigger if self.conditions else None
+
+    def is_in(self, accepted: Accepted | None) -> bool:
+        """Where several kinds of bug give the same output, to accept one is to accept the output."""
+        return bool(accepted and self.bug and self.bug.name in accepted.names)
 
     @property
     def restores(self) -> int | None:
@@ -119,6 +125,10 @@ def judge(found: Measurements) -> Judged:
     doubts += [f"{one.evidence} That was seen too seldom to rule out rounding." for one in unconfirmed]
     verdict: Verdict = "noise" if found.flips else "match"
     verdict = "drift" if causes else "inconclusive" if doubts or unexplained else verdict
+    if (accepted := found.search and found.search.accepted) and causes and all(one.is_in(accepted) for one in causes):
+        if accepted.deviating:
+            doubts.append(f"With the accepted bugs, {count(len(accepted.deviating), 'prompt')} still deviate.")
+        verdict = "inconclusive" if doubts else "noise" if accepted.differing else "match"
     return Judged(verdict, stages, causes, near_ties, explained, unexplained, doubts)
 
 
@@ -126,7 +136,7 @@ def _with_conditions(found: Measurements, causes: list[Cause], differing: list[T
     """A condition joins a cause that it may be showing again. Otherwise it is a cause of its own, which comes last."""
 
     def shows(cause: Cause, one: Tried) -> bool:
-        if cause.explored:
+        if cause.explored and not cause.bug:
             return set(cause.stages) == set(one.span)
         # A fault of every request is in the plain ones too, so it says nothing of an unusual one that is judged apart.
         apart = any(other.general for other in cause.conditions) and not one.general
@@ -144,12 +154,13 @@ def _with_conditions(found: Measurements, causes: list[Cause], differing: list[T
     for one in sorted(differing, key=lambda one: not one.general):
         homes = [at for at, cause in enumerate(causes) if shows(cause, one)]
         if not (homes or (one.general and one.family == "your data")):
-            stage, fix = one.span[0], found.advice.get(one.span[0], TABLE[one.span[0]].advice)
+            stage, fix = one.span[0], one.fix or _advice(found, one.span)
             causes.append(Cause(stage, in_order(one.span), [], [], [], fix, swapped=False, explored=True))
             homes = [len(causes) - 1]
         for at in homes if one.general else homes[:1]:
             rows = [*causes[at].reproduced, *one.rows]
             causes[at] = replace(causes[at], conditions=(*causes[at].conditions, one), reproduced=rows)
+            causes[at] = replace(causes[at], explored=causes[at].explored or not (causes[at].checks or rows))
     return sorted(causes, key=lambda cause: cause.explored and not cause.reproduced)
 
 
@@ -248,5 +259,15 @@ def _causes(found: Measurements, stages: dict[Stage, Status]) -> list[Cause]:
 def _cause(found: Measurements, stage: Stage, span: Span, checks: list[Finding]) -> Cause:
     checks = [check for check in checks if check.judgement != "noise"]
     checks.sort(key=lambda check: (not check.decisive, check.judgement != "fault"))
-    fix = next((check.fix for check in checks if check.fix), found.advice.get(stage, TABLE[stage].advice))
+    fix = next((check.fix for check in checks if check.fix), _advice(found, span))
+    if span == ("image",):  # Each of its checks is about another kind of file.
+        fix = " ".join(dict.fromkeys(check.fix or _advice(found, span) for check in checks)) or fix
     return Cause(stage, span, checks, found.restored.get(stage), found.reproduced.get(stage, []), fix)
+
+
+def _advice(found: Measurements, span: Span) -> str:
+    """Advice for one stage of many would be a guess."""
+    stages = dict.fromkeys("language" if stage in _PATHS and "language" in span else stage for stage in span)
+    if len(stages) > MOST_ADVISED:
+        return "Let the diagnosis see between these stages, through a plug-in or dumped tensors, and run it again."
+    return " ".join(dict.fromkeys(found.advice.get(stage, TABLE[stage].advice) for stage in stages))

@@ -83,7 +83,8 @@ def _compare(study: Study, disguised: ImageFile, plain: ImageFile, floor: NoiseF
     else:
         evidence = f"The engine answers {name} otherwise than a plain copy of the same pixels"
         evidence += f": its logits move by {number(gap)}." if math.isfinite(gap) else "."
-        study.found.add("image", name, evidence, error=gap, floor=floor)
+        fix = pictures.JPEG_FIX if disguised is pictures.compressed()[0] else None
+        study.found.add("image", name, evidence, error=gap, floor=floor, fix=fix)
 
 
 def _reference_tells_apart(study: Study, other: ImageFile, floor: NoiseFloor) -> bool:

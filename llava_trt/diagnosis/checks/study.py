@@ -1,10 +1,11 @@
 """What the checks of one diagnosis share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
+from llava_trt.diagnosis.explore.probes import Probe
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.recording import language_steps
 from llava_trt.diagnosis.recording.distances import shared_columns
@@ -79,6 +80,9 @@ class Study(Meeting):
     rows_differ: bool
     """Some row's answer, inputs or likeliest logits are not the reference's."""
     lacking: list[tuple[str, str, bool]] = field(default_factory=list)
+    triggers: list[Probe] = field(default_factory=list)
+    """The failing requests that exploring has found."""
+    ignored: Sequence[str] = ()
     claimed: set[int] = field(default_factory=set)
     """The places in `found.checks` of the findings of those checks that have ended."""
     _results: dict[object, Any] = field(default_factory=dict, init=False)

@@ -88,7 +88,7 @@ class ChangedReference:
             with self.run(changes) as run:
                 return run.prepare(seen.request)
 
-        return self._prepared.made((_of(changes, "image", "preprocess", "prompt", "vision"), seen), prepare)
+        return self._prepared.made((_of(changes, "image", "preprocess", "prompt", "vision", "splice"), seen), prepare)
 
     def has_shown_image_rows(self, changes: Changes, seen: Observation) -> bool:
         """Whether the prompt has as many as the subject's."""
@@ -127,13 +127,14 @@ class ChangedReference:
             return difference(run, prepared, clue) / self._tolerances.get(facet, 1)
 
     def _has_same_features(self, changes: Changes, seen: Observation) -> bool:
-        if _of(changes, "vision", "projector") or not seen.case.has_images:
+        if _of(changes, "vision", "projector", "splice") or not seen.case.has_images:
             return False
         sides = (changes, ()) if _of(changes, "image", "preprocess") else ()
         return len({_digest(self.prepared(side, seen).tensors) for side in sides}) <= 1
 
     def _remember(self, run: Run, changes: Changes) -> None:
         tower, logits = _of(changes, "vision", "projector"), run.logits
+        tower += tuple(change for change in changes if "projector" in change.entry.stages[1:])
 
         def remembered(owner: Any, name: str, kept: _Recent, context: Hashable) -> None:
             right = getattr(owner, name)
@@ -150,7 +151,9 @@ class ChangedReference:
             return logits(prepared, reply)
 
         def kept_logits(prepared: Prepared, reply: list[int]) -> Any:
-            decoder = tuple(change for change in _of(changes, "language") if change.entry.name != "logit-scale")
+            decoder = tuple(
+                change for change in _of(changes, "splice", "language") if change.entry.name != "logit-scale"
+            )
             key = decoder, tower if prepared.tensors else (), _digest([prepared, reply])
             return self._logits.made(key, lambda: counted(prepared, reply))
 

@@ -35,12 +35,16 @@ class Entry:
     """Its own first, and then any other where the same mistake could lie."""
     level: Level
     says: str | Callable[..., str]
-    fix: str
+    fix: str | Callable[..., str]
     guesses: Guesses
-    fit: tuple[str, ...]
     apply: Callable[..., None]
-    stacks: bool
-    quotes: bool
+    fit: tuple[str, ...] = ()
+    stacks: bool = False
+    quotes: bool = False
+    tier: int = 0
+    """Entries are tried tier by tier: 1 for those that are many and seldom right, and 2 for a single layer's."""
+    about: tuple[str, Any] | None = None
+    """For a setting, its key and the checkpoint's value."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,9 @@ class Change:
         says = self.entry.says
         return says.format(**self.parameters) if isinstance(says, str) else says(**self.parameters)
 
+    def fix(self) -> str:
+        return self.entry.fix if isinstance(self.entry.fix, str) else self.entry.fix(**self.parameters)
+
 
 Changes = tuple[Change, ...]
 ENTRIES: list[Entry] = []
@@ -74,6 +81,7 @@ def entry(
     fit: str = "",
     stacks: bool = False,
     quotes: bool = False,
+    tier: int = 0,
 ) -> Callable[[Apply], Apply]:
     """Add a function that changes a `Run`. It is copied into reports, so it may use only what `script.py` imports.
 
@@ -84,7 +92,7 @@ def entry(
 
     def add(apply: Apply) -> Apply:
         span = cast(Span, tuple(stages.split()))
-        ENTRIES.append(Entry(name, span, level, says, fix, guesses, tuple(fit.split()), apply, stacks, quotes))
+        ENTRIES.append(Entry(name, span, level, says, fix, guesses, apply, tuple(fit.split()), stacks, quotes, tier))
         return apply
 
     return add

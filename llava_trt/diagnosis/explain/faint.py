@@ -5,16 +5,15 @@ So the subject's deviation is regressed on the effect of a slight change to tran
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from scipy import stats
 
 from llava_trt.diagnosis.explain.catalogue import language, replies
 from llava_trt.diagnosis.explain.changed import ChangedReference
-from llava_trt.diagnosis.explain.changes import ENTRIES, Change, Changes
+from llava_trt.diagnosis.explain.changes import Change, Changes, Entry
 from llava_trt.diagnosis.explain.clues import Clue
 from llava_trt.diagnosis.explain.observations import Observation
 from llava_trt.diagnosis.explain.observer import Observer
@@ -38,25 +37,24 @@ LEAST_REQUESTS = 16
 class Nudge:
     """One number of the model, times `ratio`."""
 
-    apply: Callable[..., None]
-    own: float
+    start: Change
+    """With the model's own value."""
     ratio: float
 
     def change(self, times: float = 1, digits: int = 7) -> Change:
-        entry = next(entry for entry in ENTRIES if entry.apply is self.apply)
-        return Change(entry, ((entry.fit[0], float(f"{self.own * self.ratio**times:.{digits}g}")),))
+        name = self.start.entry.fit[0]
+        return self.start.but(**{name: float(f"{self.start.parameters[name] * self.ratio**times:.{digits}g}")})
 
 
-def _nudges(config: Any) -> Iterator[Nudge]:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "default":
-        yield Nudge(language.change_rope_base, rope["rope_theta"], 1.1)
-        yield Nudge(language.scale_rope, 1, 1.01)
-    if epsilon := getattr(config, "rms_norm_eps", None):
-        yield Nudge(language.change_epsilon, epsilon, 10)
-    yield Nudge(language.scale_attention, 1, 1.02)
-    yield Nudge(language.scale_logits, 1, 1.02)
-    yield Nudge(replies.report_at_temperature, 1, 1.02)
+def _nudges(entries: Sequence[Entry]) -> Iterator[Nudge]:
+    scales = {language.scale_rope: 1.01, language.scale_attention: 1.02, language.scale_logits: 1.02}
+    scales[replies.report_at_temperature] = 1.02
+    for entry in entries:
+        if entry.apply in scales:
+            yield Nudge(Change(entry, ((entry.fit[0], 1.0),)), scales[entry.apply])
+        elif entry.about and entry.fit and entry.stages == ("language",):
+            key, own = entry.about
+            yield Nudge(Change(entry, (("key", key), ("value", own))), 10 if entry.name == "norm-epsilon" else 1.1)
 
 
 class _Regression:
@@ -118,7 +116,7 @@ def look(observer: Observer) -> None:
         choosing, fresh, whole = (
             _Regression(observer.changed, some) for some in (observations[::2], observations[1::2], observations)
         )
-        slopes = {nudge: choosing.slope(nudge.change())[0] for nudge in _nudges(config)}
+        slopes = {nudge: choosing.slope(nudge.change())[0] for nudge in _nudges(observer.entries)}
         fitted = {nudge: nudge.change(slope, 3) for nudge, slope in slopes.items() if abs(slope) > LEAST_SLOPE}
         nudge = min(fitted, key=lambda nudge: choosing.left((fitted[nudge],)).sum(), default=None)
         slope, error = fresh.slope(nudge.change(np.sign(slopes[nudge]))) if nudge else (0, np.inf)
@@ -141,7 +139,7 @@ def look(observer: Observer) -> None:
         name=best.entry.name,
         stages=stages,
         description=best.description(),
-        fix=best.entry.fix,
+        fix=best.fix(),
         reproduces=Reproduction(rows=closer, of=tested, within_rounding=closer),
         rivals=rivals,
         also=[one.description() for one in others if one.entry.name == best.entry.name],

@@ -10,19 +10,21 @@ from llava_trt.backends.hf.runtime import running
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.explain import faint
 from llava_trt.diagnosis.explain.changes import Change, Changes, names
+from llava_trt.diagnosis.explain.clues import clues_in
 from llava_trt.diagnosis.explain.handout import exhibits
 from llava_trt.diagnosis.explain.handout.files import handout
 from llava_trt.diagnosis.explain.inquiry import Inquiry
 from llava_trt.diagnosis.explain.observations import Observation
 from llava_trt.diagnosis.explain.observer import Observer
 from llava_trt.diagnosis.explain.proof import Proof, without
-from llava_trt.diagnosis.measurements import Bug, Reproduction, SearchResult
+from llava_trt.diagnosis.measurements import Accepted, Bug, Reproduction, SearchResult
 from llava_trt.diagnosis.recording.sides import Unavailable, torch_model
 from llava_trt.progress import progress
 from llava_trt.requests.cases import Case, by_kind
 from llava_trt.requests.questions import Index
 
 SEARCH = "the search for the bug"
+MOST_NEAR = 3
 Result = TypeVar("Result")
 
 
@@ -68,11 +70,40 @@ def _search(observer: Observer, rows: list[Case], seconds: float) -> dict[str, s
         bugs=bugs,
         whole=bool(bugs) and proof.whole and len(proof.needed) == len(names(proof.changes)),
         ruled_out=[] if inquiry.out_of_time else sorted(inquiry.search.tried - kept),
+        near=_near_misses(inquiry, proof),
         out_of_time=inquiry.out_of_time,
         requests=observer.requests,
         seconds=round(time.monotonic() - start, 1),
     )
+    if accepted := tuple(
+        one for one in proof.changes if one.entry.name in study.ignored and one.entry.name in proof.needed
+    ):
+        study.found.search.accepted = _accept(observer, accepted, rows)
     return handout(inquiry, proof, bugs) if bugs else {}
+
+
+def _near_misses(inquiry: Inquiry, proof: Proof) -> list[str]:
+    unproved = [change for change in proof.changes or inquiry.search.best if change.entry.name not in proof.needed]
+    sentences = [
+        f"An engine that {one.description()} fits the first requests, but that was not proved." for one in unproved
+    ]
+    for change, share in sorted(inquiry.search.near.items(), key=lambda pair: -pair[1]):
+        sentences.append(f"An engine that {change.description()} explains {share:.0%} of a difference, but not all.")
+    return sentences[:MOST_NEAR]
+
+
+def _accept(observer: Observer, changes: Changes, rows: list[Case]) -> Accepted:
+    """The reference takes these bugs on, and every row is judged again."""
+    accepted = Accepted(names=names(changes), differing=[], deviating=[])
+    with progress("Comparing again, with the bugs that you accept", len(rows)) as advance:
+        for seen in map(observer.observe, rows):
+            misses = [observer.changed.miss(changes, clue) for clue in clues_in(seen, "file")]
+            if any(miss.gap or miss.size > 1 for miss in misses):
+                accepted.deviating.append(seen.case.index)
+            if not observer.same_answer(changes, seen, seen.case.index not in accepted.deviating):
+                accepted.differing.append(seen.case.index)
+            advance(1)
+    return accepted
 
 
 def _bugs(inquiry: Inquiry, proof: Proof) -> list[Bug]:
@@ -91,7 +122,7 @@ def _bugs(inquiry: Inquiry, proof: Proof) -> list[Bug]:
             Bug(
                 name=name,
                 stages=tuple(dict.fromkeys(stage for change in own + rivals for stage in change.entry.stages)),
-                fix=" ".join(filter(None, [own[0].entry.fix, _in_own_terms(study, name, own[0].entry.stages[0])])),
+                fix=" ".join(filter(None, [own[0].fix(), _in_own_terms(study, name, own[0].entry.stages[0])])),
                 reproduces=reproduces,
                 probes=sum(proof.probes.values()),
                 flips=[

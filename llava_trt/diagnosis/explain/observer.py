@@ -9,15 +9,18 @@ import numpy as np
 
 from llava_trt.backends.hf.generic.inputs import with_image_processor
 from llava_trt.diagnosis.checks.study import Study, shown_before
+from llava_trt.diagnosis.explain import catalogue  # noqa: F401
 from llava_trt.diagnosis.explain.changed import ChangedReference
-from llava_trt.diagnosis.explain.changes import Changes
+from llava_trt.diagnosis.explain.changes import ENTRIES, Changes, Entry
 from llava_trt.diagnosis.explain.clues import TENSORS, clues_in
+from llava_trt.diagnosis.explain.derived import derived_entries
 from llava_trt.diagnosis.explain.observations import Observation, observation
 from llava_trt.diagnosis.explain.plain import Run
 from llava_trt.diagnosis.explore.probes import Probe
 from llava_trt.diagnosis.recording.routes import stored_features
 from llava_trt.diagnosis.recording.sides import torch_model
 from llava_trt.diagnosis.recording.spelling import spelling_of
+from llava_trt.diagnosis.verdict import judge
 from llava_trt.dtypes import Array
 from llava_trt.engine.model import Model
 from llava_trt.numerics.floor import NOISE_MULTIPLE
@@ -66,6 +69,18 @@ class Observer:
         self.twins: dict[tuple[Probe, int], Case] = {}
         self.requests = 0
         """How many requests of our own the subject was sent."""
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """Where the logits are in view, a stage that was seen to agree cannot hold the bug."""
+        with self._start() as run:
+            entries = [*ENTRIES, *derived_entries(run)]
+        if "logits" not in self.study.subject.shows:
+            return entries
+        statuses = judge(self.study.found).stages
+        # Those entries change only the odds that a server reports.
+        entries = [one for one in entries if not (one.stages == ("sampling",) and one.level == "words")]
+        return [one for one in entries if any(statuses[stage] != "agrees" for stage in one.stages)]
 
     def changed_after(self, earlier: Sequence[bytes]) -> ChangedReference:
         """For a subject that was sent these pictures before."""

@@ -3,11 +3,14 @@
 A copy of this file goes into each report that names a bug, so it imports nothing of llava-trt.
 """
 
+import copy
 import io
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -55,6 +58,8 @@ class Run(ExitStack):
         self.caches = True
         """False once a change needs the whole sequence in each pass."""
         self.prompt: list[int] = []
+        self.grid: tuple[int, int] | None = None
+        """Of the image's rows, where the processor gives it."""
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         was = getattr(owner, name)
@@ -64,6 +69,44 @@ class Run(ExitStack):
             own = name in getattr(owner, "__dict__", [name]) or hasattr(getattr(type(owner), name), "__set__")
         setattr(owner, name, value)
         self.callback(setattr, owner, name, was) if own else self.callback(delattr, owner, name)
+
+    def set_weight(self, module: Any, name: str, values: Tensor) -> None:
+        """A weight that is tied to this one stays as it is."""
+        owner, _, own = name.rpartition(".")
+        self.set(module.get_submodule(owner), own, torch.nn.Parameter(values, requires_grad=False))
+
+    def configure(self, key: str, value: Any) -> None:
+        """As if the model had been made with this in its config. Raises if it would then have other weights."""
+        known = vars(self.model).setdefault("_configured", {})
+        for setting in (None, (key, repr(value))):
+            if setting not in known:
+                config = copy.deepcopy(self.model.config)
+                if setting:
+                    setattr(*_setting(config, key, value))
+                made = _attributes(type(self.model), config)
+                known[setting] = made if not setting else _differences(known[None], made)
+        if isinstance(differences := known[key, repr(value)], Exception):
+            raise differences
+        owner, name, whole = _setting(self.model.config, key, value)
+        configs = {
+            id(one): one for part in self.model.modules() if type(one := vars(part).get("config")) is type(owner)
+        }
+        for config in (configs | {id(owner): owner}).values():
+            self.set(config, name, whole)
+        for (path, attribute), new in differences.items():
+            self.set(
+                self.model.get_submodule(path), attribute, new.to(self.model.device) if torch.is_tensor(new) else new
+            )
+
+    def rearranged(self, rows: Tensor, how: str) -> Tensor:
+        """The rows stand for a grid, after a class token if there is one too many."""
+        side = math.isqrt(len(rows))
+        extra, shape = (len(rows) - side**2, (side, side)) if self.grid is None else (0, self.grid)
+        grid = rows[extra:].unflatten(0, shape) if extra < 2 and math.prod(shape) + extra == len(rows) else rows[None]
+        moved = {"in column order": grid.transpose(0, 1), "mirrored": grid.flip(1), "upside down": grid.flip(0)}
+        if how in moved:
+            return torch.cat([rows[: len(rows) - math.prod(grid.shape[:2])], moved[how].flatten(end_dim=1)])
+        return rows.flip(0) if how == "in reverse" else rows.roll({"one place on": 1, "one place back": -1}[how], 0)
 
     def after(self, step: str, change: Callable[[Any], Any], owner: Any = None) -> None:
         """Pass what a step gives through `change`."""
@@ -76,16 +119,30 @@ class Run(ExitStack):
     def each_turn(self, change: Callable[[Sequence[str | bytes]], Sequence[str | bytes]]) -> None:
         self.after("arrange", lambda turns: [(role, change(parts)) for role, parts in turns])
 
-    def give_decoder(self, name: str, make: Callable[[Tensor], Any]) -> None:
-        """Replace one of the decoder's arguments. `make` is told which tokens are an image's."""
+    def give_decoder(self, name: str, make: Callable[[Any, Tensor], Any]) -> None:
+        """Replace one of the decoder's arguments. `make` gets its value, and is told which tokens are an image's."""
 
         def hook(_: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
             is_image = torch.zeros(keywords["inputs_embeds"].shape[1], dtype=torch.bool)
             is_image[: len(self.prompt)] = torch.tensor(self.prompt) == self.image_id
-            return arguments, keywords | {name: make(is_image).to(self.model.device)}
+            return arguments, keywords | {name: make(keywords.get(name), is_image).to(self.model.device)}
 
         self.caches = False
         self.enter_context(self.decoder.register_forward_pre_hook(hook, with_kwargs=True))
+
+    def change_positions(self, change: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """`change` gets and gives [axes, tokens]."""
+
+        def make(own: Tensor | None, is_image: Tensor) -> Tensor:
+            if own is None or own.ndim < 3:
+                return change(torch.arange(len(is_image))[None] if own is None else own.cpu(), is_image)
+            return change(own[-3:, 0].cpu(), is_image).expand(3, -1)[:, None]
+
+        self.give_decoder("position_ids", make)
+
+    def change_embeddings(self, change: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """Of a prompt with an image. `change` may write to the [tokens, hidden] that it gets."""
+        self.give_decoder("inputs_embeds", lambda own, at: change(own[0].clone(), at)[None] if at.any() else own)
 
     @property
     def tower(self) -> Any:
@@ -173,6 +230,8 @@ class Run(ExitStack):
 
     def inputs(self, prepared: Prepared, reply: Sequence[int]) -> dict[str, Any]:
         self.prompt = prepared.token_ids
+        if (grids := prepared.tensors.get("image_grid_thw")) is not None:
+            self.grid = tuple((grids[0, 1:] // self.image_processor.merge_size).tolist())
         token_ids = torch.tensor([[*self.prompt, *reply]])
         inputs = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids), **prepared.tensors}
         inputs |= {name: (token_ids == self.image_id).long() for name in _PER_TOKEN if name in inputs}
@@ -235,3 +294,44 @@ class Run(ExitStack):
         while goes_on():
             choose(list(self.logits(prepared, reply)))
         return reply
+
+
+def _setting(config: Any, key: str, value: Any) -> tuple[Any, str, Any]:
+    """The config that holds a dotted key, the attribute, and what that becomes."""
+    name, _, rest = key.partition(".")
+    if not rest:
+        return config, name, value
+    if not isinstance(inner := getattr(config, name), dict):
+        return _setting(inner, rest, value)
+    *path, last = rest.split(".")
+    reduce(dict.__getitem__, path, whole := copy.deepcopy(inner))[last] = value
+    return config, name, whole
+
+
+def _attributes(kind: Any, config: Any) -> dict[tuple[str, str], Any] | Exception:
+    """All that a model of this config holds, with only the shapes of its weights."""
+
+    def weightless(_module: Any, _name: str, weight: Any) -> Any:
+        return torch.nn.Parameter(weight.to("meta"), requires_grad=False)
+
+    try:
+        with torch.nn.modules.module.register_module_parameter_registration_hook(weightless):
+            model = kind(config)
+    except Exception as error:
+        return error
+    found: dict[tuple[str, str], Any] = {("", "weights"): [(name, one.shape) for name, one in model.named_parameters()]}
+    for path, module in model.named_modules():
+        plain = {name: one for name, one in vars(module).items() if isinstance(one, int | float | str | list | None)}
+        leaves = {name: one for name, one in module.named_children() if not [*one.parameters(), *one.buffers()]}
+        made = dict(module.named_buffers(recurse=False))
+        found |= {(path, name): one for name, one in (plain | leaves | made).items() if name[0] != "_"}
+    return found
+
+
+def _differences(own: Any, other: Any) -> Any:
+    def same(one: Any, two: Any) -> bool:
+        return one.equal(two) if torch.is_tensor(one) and torch.is_tensor(two) else repr(one) == repr(two)
+
+    if isinstance(own, Exception) or isinstance(other, Exception) or own["", "weights"] != other["", "weights"]:
+        return ValueError("The model cannot be made so from these weights.")
+    return {place: value for place, value in other.items() if place in own and not same(own[place], value)}

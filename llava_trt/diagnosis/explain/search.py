@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 
-from llava_trt.diagnosis.explain import catalogue  # noqa: F401
 from llava_trt.diagnosis.explain.changed import ChangedReference
-from llava_trt.diagnosis.explain.changes import ENTRIES, Change, Changes, Entry, Scene, names
-from llava_trt.diagnosis.explain.clues import BROKEN, Clue, Miss
+from llava_trt.diagnosis.explain.changes import Change, Changes, Entry, Scene, names
+from llava_trt.diagnosis.explain.clues import BROKEN, FAR, Clue, Miss
 from llava_trt.diagnosis.explain.fitting import fitted
 from llava_trt.dtypes import Array
 
@@ -18,14 +18,16 @@ MOST_BUGS, MOST_CHANGES = 3, 6
 SHRINK = 3
 """A change must cut the difference by this factor, or it may only have fitted the rounding."""
 KEPT = 12
-FITTED = 4
+FITTED, PAIRED = 4, 6
+NEAR = 0.5
+"""A change that takes away this share of a difference is worth a mention."""
 PROMISING = 0.7
 MOST_PASSES, MOST_ROUNDS = 600, 24
 """For one clue."""
 _BEFORE = {
     "input_ids": {"image", "preprocess", "prompt", "vision"},
     "pixel_values": {"image", "preprocess"},
-    "image_embeds": {"image", "preprocess", "vision", "projector"},
+    "image_embeds": {"image", "preprocess", "vision", "projector", "splice"},
 }
 
 
@@ -34,8 +36,10 @@ class OutOfTime(Exception):
 
 
 class Search:
-    def __init__(self, changed: ChangedReference, deadline: float) -> None:
-        self.changed, self.deadline = changed, deadline
+    def __init__(self, changed: ChangedReference, entries: list[Entry], deadline: float) -> None:
+        self.changed, self.entries, self.deadline = changed, entries, deadline
+        self.near: dict[Change, float] = {}
+        """For the clues that were not reproduced, the change that came closest, and how much it took away."""
         self.rivals: list[Changes] = [()]
         """The sets that reproduce every clue so far, the simplest first."""
         self.clues: list[Clue] = []
@@ -59,9 +63,20 @@ class Search:
         start = self.miss(self.best, clue)
         bar = 0.5 if start.gap else min(0.5, start.size / SHRINK)
         near_misses: dict[Changes, Miss] = {}
+        try:
+            return self._solve(clue, bar, near_misses)
+        finally:
+            added = {one: miss for one, miss in near_misses.items() if one[:-1] == self.best and not miss.gap}
+            if clue not in self.clues and added and start.size < FAR and not start.gap:
+                closest = min(added, key=lambda changes: added[changes].size)
+                if (share := 1 - added[closest].size / start.size) >= NEAR:
+                    self.near[closest[-1]] = share
+
+    def _solve(self, clue: Clue, bar: float, near_misses: dict[Changes, Miss]) -> bool:
         for candidates in self._rounds(clue, near_misses):
-            misses = {one: self.miss(one, clue) for one in candidates if self._keeps_earlier(one)}
-            near_misses |= misses
+            misses: dict[Changes, Miss] = {}
+            for one in filter(self._keeps_earlier, candidates):
+                near_misses[one] = misses[one] = self.miss(one, clue)
             if solved := {changes: miss.size for changes, miss in misses.items() if not miss.gap and miss.size <= bar}:
                 self.clues.append(clue)
                 self.telling.append(clue)
@@ -90,7 +105,7 @@ class Search:
 
     def _rounds(self, clue: Clue, near_misses: dict[Changes, Miss]) -> Iterator[Iterable[Changes]]:
         """Ever less likely candidates. `near_misses` holds the results of the rounds before."""
-        entries = [entry for entry in ENTRIES if _bears_on(entry, clue)]
+        entries = [entry for entry in self.entries if _bears_on(entry, clue)]
         reached = self.miss(self.best, clue)
         if (
             clue.facet == "input_ids"
@@ -98,9 +113,13 @@ class Search:
             and self.changed.has_shown_image_rows(self.best, clue.seen)
         ):
             entries = [entry for entry in entries if "prompt" in entry.stages]
+        # A change to the decoder's weights would have spoilt the words before.
+        spoils = clue.level != "words" and any(one.facet == "odds" for one in self.clues)
+        rare = [entry for entry in entries if entry.tier and not (spoils and entry.level == "words")]
+        entries = [entry for entry in entries if not entry.tier]
         near = [entry for entry in entries if entry.level == clue.level or (entry.stacks and reached.gap)]
         far = [entry for entry in entries if entry not in near]
-        last_pass, expanded = self.changed.passes + MOST_PASSES, list[Changes]()
+        expanded = list[Changes]()
 
         def unexpanded() -> Changes | None:
             """Sets that miss by the very same amount are the same to this clue."""
@@ -110,16 +129,23 @@ class Search:
 
         yield self._extended(self.best, near, clue)
         for change in self.best:
-            own = [entry for entry in entries if entry in near or entry.name == change.entry.name]
+            own = [one for one in [*entries, *rare] if one in near or (one.name == change.entry.name and one.tier < 2)]
             yield self._extended(_without(self.best, change), own, clue)
+        yield self._fits(near_misses, clue, 1)
         for rival in _varied(self.rivals)[1:3]:
             yield self._extended(rival, near, clue)
+        yield self._extended(self.best, far, clue)
+        yield self._extended(self.best, [entry for entry in rare if entry.tier == 1], clue)
+        yield self._fits(near_misses, clue)
+        yield self._pairs(near_misses, clue)
         while (closest := unexpanded()) is not None and _promising(near_misses[closest], reached):
             reached = near_misses[closest]
             expanded.append(closest)
             yield self._extended(closest, near, clue)
-        yield self._extended(self.best, far, clue)
-        yield self._fits(near_misses, clue)
+        singles = [entry for entry in rare if entry.tier == 2]
+        yield self._extended(self.best, singles, clue)
+        yield self._fits({one: miss for one, miss in near_misses.items() if one and one[-1].entry in singles}, clue)
+        last_pass = self.changed.passes + MOST_PASSES
         # Removing one of two bugs can leave the distance as large as before, or larger.
         yield self._extended(self.best, near, clue, slack=1)
         expanded.clear()
@@ -149,19 +175,41 @@ class Search:
                 if more[-1] not in changes and self.changed.gap(more, clue) <= max(gap - 1, 0) + slack:
                     yield more
 
-    def _fits(self, near_misses: dict[Changes, Miss], clue: Clue) -> Iterator[Changes]:
-        """Each entry's closest guess is tuned, and so is each change in hand."""
-        closest: dict[Entry, Changes] = {}
-        for changes in sorted(near_misses, key=lambda changes: near_misses[changes].rank):
-            if changes and changes[-1].entry.fit and not near_misses[changes].gap:
-                closest.setdefault(changes[-1].entry, changes)
-        in_hand = [(*_without(self.best, change), change) for change in self.best if change.entry.fit]
-        for *rest, change in [*in_hand, *list(closest.values())[:FITTED]]:
+    def _by_evidence(self, near_misses: dict[Changes, Miss], clue: Clue) -> list[Changes]:
+        """Each entry's best guess, first those whose effect at its best size would explain most of the difference."""
+
+        def unexplained(changes: Changes) -> float:
+            before, after = self.miss(changes[:-1], clue), near_misses[changes]
+            if before.gap or len(before.residual) != len(after.residual) or len(after.residual) < 2:
+                return after.size
+            effect = before.residual - after.residual
+            along = effect * (effect @ before.residual) / (effect @ effect or 1)
+            return Miss(0, before.residual - along).size
+
+        best: dict[Entry, Changes] = {}
+        for changes in sorted((one for one, miss in near_misses.items() if one and not miss.gap), key=unexplained):
+            best.setdefault(changes[-1].entry, changes)
+        return list(best.values())
+
+    def _pairs(self, near_misses: dict[Changes, Miss], clue: Clue) -> Iterator[Changes]:
+        singles = [one[-1] for one in self._by_evidence(near_misses, clue) if one[:-1] == self.best][:PAIRED]
+        pairs = ((*self.best, *pair) for pair in combinations(singles, 2))
+        return (changes for changes in pairs if len(names(changes)) == len(names(self.best)) + 2 <= MOST_BUGS)
+
+    def _fits(self, near_misses: dict[Changes, Miss], clue: Clue, most: int = FITTED) -> Iterator[Changes]:
+        """The likeliest guesses are tuned, and so is each change in hand."""
+        closest = [changes for changes in self._by_evidence(near_misses, clue) if _can_fit(changes[-1])]
+        in_hand = [(*_without(self.best, change), change) for change in self.best if _can_fit(change)]
+        for *rest, change in [*in_hand, *closest[:most]]:
             yield from ((*rest, fit) for fit in fitted(change, partial(self._residual, tuple(rest), clue)))
 
     def _residual(self, rest: Changes, clue: Clue, change: Change) -> Array:
         """One flat image cannot tell a mean from a deviation, so the clues that called for a change count too."""
         return np.concatenate([self.miss((*rest, change), one).residual for one in [*self.telling, clue]])
+
+
+def _can_fit(change: Change) -> bool:
+    return bool(change.entry.fit and change.parameters[change.entry.fit[0]])
 
 
 def _promising(miss: Miss, before: Miss) -> bool:

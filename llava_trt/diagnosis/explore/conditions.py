@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from llava_trt.diagnosis.explore import rules, sampling_rules
+from llava_trt.diagnosis.explore import pictures, rules, sampling_rules
 from llava_trt.diagnosis.explore.pictures import Form
 from llava_trt.diagnosis.explore.requests import Filler, Picture, Request, Turn, asking, talking
 from llava_trt.diagnosis.explore.rules import Reply, Rule
@@ -54,6 +54,8 @@ class Condition:
     """The filler is sized to bring the prompt's end, or the middle of its picture, to this token."""
     fills: bool = False
     """A reply that ends early shows nothing."""
+    fix: str = ""
+    """Where the stage's usual advice would not fit."""
 
 
 def conditions(limit: int | None, sweep: bool) -> list[Condition]:
@@ -96,10 +98,22 @@ def _pictures(sweep: bool) -> Iterator[Condition]:
         PICTURE, "picture", (*shape, *LANGUAGE_STAGES, "batching"), asking(Picture(), _ASK), (TEXT,), replayed=True
     )
     yield replace(seen(other, ("batching", *shape), Picture()), family="state", replayed=False, spare=False)
-    yield file("a JPEG file", "JPEG", "decoded JPEG", Picture(size=(80, 20)), tolerated=in_form("dithered JPEG"))
-    yield file("an EXIF rotation", "EXIF")
+    yield file(
+        "a JPEG file",
+        "JPEG",
+        "decoded JPEG",
+        Picture(size=(80, 20)),
+        tolerated=in_form("dithered JPEG"),
+        fix=pictures.JPEG_FIX,
+    )
+    yield file("an EXIF rotation", "EXIF", fix="Apply a picture's EXIF rotation when it is read, or before it is sent.")
     yield file("transparency", "alpha", "on white")
-    yield file("a PNG file's transparent colour", "key colour", "key colour as alpha")
+    yield file(
+        "a PNG file's transparent colour",
+        "key colour",
+        "key colour as alpha",
+        fix="Convert a picture with a tRNS chunk to RGBA before it is flattened.",
+    )
     yield file("a grey picture", "grey", "grey as RGB")
     yield file("a palette", "palette")
     yield seen("a square picture", shape, Picture(size=(96, 96)), parents=(other,))
@@ -165,6 +179,7 @@ def _lengths(limit: int | None, sweep: bool) -> Iterator[Condition]:
     for length in sorted({min(edge + edge // 6, longest) for edge in edges} | {longest}):
         name, stages = f"a prompt of {length:,} tokens", ("prefill", "language", "decode", "prompt")
         spare: dict[str, Any] = {"rule": rules.grows, "twin": shorter, "spare": True, "aim": ("end", length)}
+        spare["fix"] = "Compare the engine's context length, window and position table with config.json."
         yield Condition(name, "length", stages, asking(Filler(0), _ASK), parents, True, **spare)  # type: ignore[arg-type]
         parents = (name,)
     decoding: Span = ("decode", "language", "sampling")
@@ -267,7 +282,8 @@ def _samplers() -> Iterator[Condition]:
         name: str, rule: Rule, *parents: str, tokens: int = 32, twin: Any = _unsampled, **more: Any
     ) -> Condition:
         request = asking(Filler(120), _TELL, tokens=tokens, **{"temperature": 0} | more)
-        return Condition(name, "reply", ("sampling",), request, (REPEATED, *parents), rule=rule, twin=twin)
+        fix = "Have the engine apply this setting as transformers does, or refuse it. Until then, do not rely on it."
+        return Condition(name, "reply", ("sampling",), request, (REPEATED, *parents), rule=rule, twin=twin, fix=fix)
 
     def next_seed(request: Request) -> Request:
         return request.setting(seed=request.settings["seed"] + 1) if "seed" in request.settings else request

@@ -15,6 +15,7 @@ from llava_trt.diagnosis.explore import rules
 from llava_trt.diagnosis.explore.asking import Refused, Spent
 from llava_trt.diagnosis.explore.conditions import PICTURE, REPEATED_PICTURE, TEXT, Condition, conditions
 from llava_trt.diagnosis.explore.handout import hand_out
+from llava_trt.diagnosis.explore.probes import SEARCH_TOKENS, Probe
 from llava_trt.diagnosis.explore.requests import Request
 from llava_trt.diagnosis.explore.shrinking import shrink
 from llava_trt.diagnosis.explore.trials import SAMPLER_RULES, Bench, Trial
@@ -49,6 +50,8 @@ class Explorer:
         if only is not None:
             wanted = {*only, *_BASES, *(parent for name in only for parent in self._ancestors(name))} if only else ()
             self._every = {name: one for name, one in self._every.items() if name in wanted}
+        self.triggers: list[Probe] = []
+        """Those that a change to the reference could reproduce."""
         self._tried: dict[str, Tried] = {}
         self._sound_below = math.inf
         """A longer prompt fails whatever else it holds."""
@@ -86,6 +89,11 @@ class Explorer:
             keeps = request.version is None or condition.family == "reply"
             return self.bench.run(condition, request if keeps else replace(request, version=next(versions)))
 
+        if condition.family in ("picture", "conversation", "length") and (
+            failing.ruling or not condition.twin or failing.span == ("image",)
+        ):
+            request = replace(failing.request, max_tokens=SEARCH_TOKENS)
+            self.triggers.append(Probe("file", make=lambda version: replace(request, version=version).case()))
         if takes_turns := bool(failing.ruling and self._oracle and self._oracle.takes_turns):
             self._found.note("A failing request was not shrunk, as the two sides do not fit in memory together.")
         shrunk = shrink(failing, None if takes_turns else attempt, self._length)
@@ -241,6 +249,7 @@ class Explorer:
 
     def _note(self, condition: Condition, status: Any, detail: str = "", **more: Any) -> Tried:
         about = {"name": condition.name, "family": condition.family, "general": condition.name in _BASES}
+        about["fix"] = condition.fix if status == "differs" else ""
         self._tried[condition.name] = Tried(status=status, detail=detail, **about, **more)
         return self._tried[condition.name]
 

@@ -11,6 +11,7 @@ from llava_trt.engine.probe_inputs import picture
 from llava_trt.vision.pixels import ImageFile
 
 _ROTATED_A_QUARTER_TURN = 6
+JPEG_FIX = "Decode JPEG files as libjpeg does, with the colour planes interpolated. Until then, send PNG files."
 _KEY_COLOUR = (10, 200, 90)
 
 Form = Literal[

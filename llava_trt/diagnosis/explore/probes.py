@@ -93,8 +93,12 @@ class Probe:
     padding: int = 0
     frame: Conversation | None = None
     """A user's request, whose other turns are kept."""
+    make: Callable[[int], Case] | None = None
+    """In place of all that, for a request that exploring has found."""
 
     def case(self, version: int) -> Case:
+        if self.make:
+            return self.make(version)
         opening, question = divmod(version, len(_REPEATING))
         text = _FILLER * self.padding + _OPENINGS[opening] + _REPEATING[question]
         case = asking(text, self.picture(version) if self.picture else None, SEARCH_TOKENS)

@@ -70,6 +70,7 @@ def explore(study: Study, settings: DiagnoseOptions, only: Collection[str] | Non
             _shrink_a_flip(study, explorer)
     _close(explorer, found, only)
     found.explored -= before
+    study.triggers = explorer.triggers
     return explorer.files
 
 

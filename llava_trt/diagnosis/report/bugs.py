@@ -33,7 +33,8 @@ def unnamed(found: Measurements) -> str:
     if search is None or search.whole:
         return ""
     rest = "the rest of the difference" if search.bugs else "the engine"
+    near = "".join(f" {sentence}" for sentence in search.near)
     if search.out_of_time:
-        return f"The search for a bug that reproduces {rest} ran out of time. Raise --search-seconds."
+        return f"The search for a bug that reproduces {rest} ran out of time. Raise --search-seconds.{near}"
     tried = f" These were tried: {listed(search.ruled_out, len(search.ruled_out))}." * bool(search.ruled_out)
-    return f"No known kind of bug was shown to reproduce {rest}.{tried}"
+    return f"No known kind of bug was shown to reproduce {rest}.{near}{tried}"

@@ -70,7 +70,8 @@ def account(found: Measurements, cause: Cause) -> Account:
     wrong = bugs.wrong(found, cause.bug) if cause.bug else f"{_wrong(cause)} {found.reasons.get(cause.stage, '')}"
     if cause.explored and len(cause.stages) == 1 and not found.reference:
         wrong = f"The fault is in {TABLE[cause.stage].name}."
-    return Account(f"{wrong.strip()} {_trigger(cause)}".strip(), cost(found, cause), cause.fix)
+    accepted = " You accept it with --ignore." * cause.is_in(found.search.accepted if found.search else None)
+    return Account(f"{wrong.strip()} {_trigger(cause)}".strip() + accepted, cost(found, cause), cause.fix)
 
 
 def _trigger(cause: Cause) -> str:
@@ -91,10 +92,10 @@ def explored(found: Measurements) -> str:
 
 
 def _wrong(cause: Cause) -> str:
-    if not (others := [TABLE[stage].name for stage in cause.stages if stage != cause.stage]):
+    if not cause.stages[1:]:
         return TABLE[cause.stage].fault
-    rest = listed(others, len(TABLE), "or")
-    return f"The fault is probably in {TABLE[cause.stage].name}. The engine shows too little to rule out {rest}."
+    where = listed((TABLE[stage].name for stage in cause.stages), len(TABLE), "or")
+    return f"The fault is in {where}. The engine shows too little to tell which."
 
 
 def doubtful(found: Measurements, judged: Judged) -> Account:
@@ -132,6 +133,8 @@ def agreement(judged: Judged) -> str:
 
 
 def all_clear(found: Measurements, judged: Judged) -> str:
+    if judged.causes and judged.verdict in ("match", "noise"):
+        return "No fault was found beside what you accept."
     if found.earlier is not None or ((budget := gate(found)) and not budget.passed):
         return ""
     if not found.reference:
@@ -247,7 +250,7 @@ def summary(found: Measurements, judged: Judged) -> list[str]:
     budget, doubts = gate(found), judged.doubts
     accounts = [account(found, cause) for cause in judged.causes]
     if judged.verdict == "inconclusive":
-        accounts, doubts = [doubtful(found, judged)], doubts[1:]
+        accounts, doubts = [doubtful(found, judged), *accounts], doubts[1:]
     lines = [headline(found, judged), *rechecked(found, judged), budget.account if budget else ""]
     lines += [all_clear(found, judged), worth(found, judged)]
     for at, one in enumerate(accounts, 1):

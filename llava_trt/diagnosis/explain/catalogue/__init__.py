@@ -1,5 +1,5 @@
-"""The kinds of bug that can be named. Importing a module adds its entries."""
+"""The changes that cannot be read off a model, as `derived` reads the rest. Importing a module adds its entries."""
 
-from llava_trt.diagnosis.explain.catalogue import image, language, preprocess, prompt, replies, vision
+from llava_trt.diagnosis.explain.catalogue import image, language, preprocess, prompt, replies, sequences, vision
 
-__all__ = ["image", "language", "preprocess", "prompt", "replies", "vision"]
+__all__ = ["image", "language", "preprocess", "prompt", "replies", "sequences", "vision"]

@@ -12,7 +12,7 @@ from llava_trt.diagnosis.explain.changes import Parameters, Scene, entry, grid
 from llava_trt.diagnosis.explain.plain import Run
 
 _POSITIONS_FIX = "Give each token, and each row of an image, the position after the one before it."
-_ROPE_FIX = "Take rope_theta and the rope scaling from the text config in config.json, and convert the model again."
+_ROPE_FIX = "Take the rope scaling from the text config in config.json, and convert the model again."
 _MASK_FIX = "Use the checkpoint's own attention mask: see sliding_window in its config."
 SCALES = [0.5, 2.0, 0.25, 4.0, 0.7, 0.8, 0.6, 0.9, 1.25, 1.5]
 
@@ -33,11 +33,7 @@ def _lengths(scene: Scene) -> Iterator[Parameters]:
     fit="by",
 )
 def shift_reply(run: Run, by: int) -> None:
-    def positions(is_image: Tensor) -> Tensor:
-        places = torch.arange(len(is_image))
-        return (places + by * (places >= len(run.prompt)))[None]
-
-    run.give_decoder("position_ids", positions)
+    run.change_positions(lambda own, is_image: own + by * (torch.arange(len(is_image)) >= len(run.prompt)))
 
 
 @entry(
@@ -50,10 +46,7 @@ def shift_reply(run: Run, by: int) -> None:
     fit="by",
 )
 def shift_after_image(run: Run, by: int) -> None:
-    def positions(is_image: Tensor) -> Tensor:
-        return (torch.arange(len(is_image)) + by * (is_image.roll(1) & ~is_image).cumsum(0))[None]
-
-    run.give_decoder("position_ids", positions)
+    run.change_positions(lambda own, is_image: own + by * (is_image.roll(1) & ~is_image).cumsum(0))
 
 
 @entry(
@@ -66,7 +59,7 @@ def shift_after_image(run: Run, by: int) -> None:
     fit="length",
 )
 def clamp_positions(run: Run, length: int) -> None:
-    run.give_decoder("position_ids", lambda is_image: torch.arange(len(is_image)).clamp(max=length - 1)[None])
+    run.change_positions(lambda own, _: own.clamp(max=length - 1))
 
 
 @entry(
@@ -78,21 +71,7 @@ def clamp_positions(run: Run, length: int) -> None:
     grid(has_images, shared=[True, False]),
 )
 def flatten_positions(run: Run, shared: bool) -> None:
-    run.give_decoder("position_ids", lambda is_image: (~(is_image & is_image.roll(1) & shared)).cumsum(0)[None] - 1)
-
-
-@entry(
-    "rope",
-    "language",
-    "words",
-    "uses a RoPE base of {base:g}",
-    _ROPE_FIX,
-    grid(base=[1e4, 1e5, 1e6, 5e5, 5e4, 1e3, 5e6, 1e7]),
-    fit="base",
-)
-def change_rope_base(run: Run, base: float) -> None:
-    own = run.decoder.rotary_emb.inv_freq
-    run.set(run.decoder.rotary_emb, "inv_freq", (base ** -(torch.arange(len(own)) / len(own))).to(own))
+    run.change_positions(lambda _, is_image: (~(is_image & is_image.roll(1) & shared)).cumsum(0)[None] - 1)
 
 
 @entry(
@@ -110,7 +89,7 @@ def scale_rope(run: Run, factor: float) -> None:
 
 @entry("attention-mask", "language", "words", "attends to the last {length} tokens only", _MASK_FIX, _lengths, "length")
 def slide_window(run: Run, length: int) -> None:
-    def mask(is_image: Tensor) -> Tensor:
+    def mask(_: Any, is_image: Tensor) -> Tensor:
         return torch.ones(len(is_image), len(is_image), dtype=torch.bool).tril().triu(1 - length)[None, None]
 
     run.give_decoder("attention_mask", mask)
@@ -125,29 +104,13 @@ def slide_window(run: Run, length: int) -> None:
     grid(has_images, within=["each image", "the prompt", "nothing, not even an image"]),
 )
 def change_mask(run: Run, within: str) -> None:
-    def mask(is_image: Tensor) -> Tensor:
+    def mask(_: Any, is_image: Tensor) -> Tensor:
         places = torch.arange(len(is_image))
         groups = {"each image": (~(is_image & is_image.roll(1))).cumsum(0)}
         group = (groups | {"the prompt": places * (places >= len(run.prompt))}).get(within, places)
         return ((places[:, None] >= places) | (group[:, None] == group))[None, None]
 
     run.give_decoder("attention_mask", mask)
-
-
-@entry(
-    "norm-epsilon",
-    "language",
-    "words",
-    "uses an epsilon of {epsilon:g} in the decoder's norms",
-    "Use rms_norm_eps from the text config in config.json.",
-    grid(epsilon=[1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-12]),
-    fit="epsilon",
-)
-def change_epsilon(run: Run, epsilon: float) -> None:
-    for module in run.decoder.modules():
-        for name in ("variance_epsilon", "eps"):
-            if hasattr(module, name):
-                run.set(module, name, epsilon)
 
 
 @entry(

@@ -1,6 +1,5 @@
 """Between the picture and the tower's pixel values."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,19 +18,6 @@ _STATISTICS = [
 ]
 _FILTER_FIX = "Resize with the filter that `resample` names in preprocessor_config.json, and with antialiasing."
 _SHAPE_FIX = "Fit images as the checkpoint's image processor does: see do_pad, do_center_crop and size in its config."
-_TILING_FIX = "Take the tiling from preprocessor_config.json. If the difference is meant, give diagnose the same."
-
-
-@entry(
-    "resize-filter",
-    "preprocess",
-    "detail",
-    lambda resample: f"resizes images with the {resample.lower()} filter",
-    _FILTER_FIX,
-    grid(has_images, resample=["BILINEAR", "BICUBIC", "LANCZOS", "NEAREST", "BOX", "HAMMING"]),
-)
-def change_filter(run: Run, resample: str) -> None:
-    run.set(run.image_processor, "resample", Image.Resampling[resample])
 
 
 @entry(
@@ -106,6 +92,7 @@ def _statistics(scene: Scene) -> list[Parameters]:
         return []
     mean, std = (tuple(map(float, getattr(scene.run.image_processor, name))) for name in ("image_mean", "image_std"))
     pairs = [*_STATISTICS, (mean, (1.0, 1.0, 1.0)), ((0.0, 0.0, 0.0), std), (std, mean), (mean[::-1], std[::-1])]
+    pairs += [(mean[at : at + 1] * 3, std[at : at + 1] * 3) for at in range(3)]
     return [{"mean": mean, "std": std} for mean, std in dict.fromkeys([*pairs, (mean, std)])]
 
 
@@ -124,50 +111,3 @@ def normalise(run: Run, mean: tuple[float, ...], std: tuple[float, ...]) -> None
         run.set(run.image_processor, "pad_to_square", lambda image, *_, **__: right(image, colour))
     run.set(run.image_processor, "image_mean", mean)
     run.set(run.image_processor, "image_std", std)
-
-
-@entry(
-    "normalisation",
-    "preprocess",
-    "flat",
-    "multiplies pixels by {factor:.4g} before normalising, where transformers divides by 255",
-    "Rescale pixels once, by rescale_factor from the checkpoint's preprocessor_config.json.",
-    grid(has_images, factor=[1.0, 1 / 255**2, 1 / 256, 1 / 127.5]),
-)
-def rescale(run: Run, factor: float) -> None:
-    run.set(run.image_processor, "rescale_factor", factor)
-
-
-def _switches(scene: Scene) -> Iterator[Parameters]:
-    for name in ("do_image_splitting", "crop_to_patches", "do_pan_and_scan"):
-        if scene.files and hasattr(scene.run.image_processor, name):
-            yield from ({"setting": name, "on": on} for on in (False, True))
-
-
-@entry(
-    "tiling",
-    "preprocess",
-    "flat",
-    lambda setting, on: f"{'cuts' if on else 'does not cut'} images into tiles ({setting} is {on})",
-    _TILING_FIX,
-    _switches,
-)
-def switch_tiling(run: Run, setting: str, on: bool) -> None:
-    run.set(run, "options", run.options | {setting: on})
-
-
-def _limits(scene: Scene) -> Iterator[Parameters]:
-    if scene.files and (longest := scene.run.image_processor.size.get("longest_edge")):
-        if tile := getattr(scene.run.image_processor, "max_image_size", None):
-            yield from ({"key": "longest_edge", "limit": tile["longest_edge"] * tiles} for tiles in range(1, 7))
-        elif longest > 10_000:  # Qwen's processors count pixels under these keys.
-            cell = (scene.run.image_processor.patch_size * scene.run.image_processor.merge_size) ** 2
-            for tokens in (4, 16, 64, 128, 256, 512, 768, 1024, 1280, 2048, 4096):
-                yield from ({"key": key, "limit": cell * tokens} for key in ("longest_edge", "shortest_edge"))
-
-
-@entry("tiling", "preprocess", "flat", "limits images as if size.{key} were {limit}", _TILING_FIX, _limits)
-def limit_pixels(run: Run, key: str, limit: int) -> None:
-    size = copy.copy(run.image_processor.size)
-    setattr(size, key, limit)
-    run.set(run.image_processor, "size", size)

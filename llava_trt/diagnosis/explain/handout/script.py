@@ -29,6 +29,7 @@ _IMPORTS = {
     r"copy\.": "import copy",
     r"\bio\.": "import io",
     r"itertools": "import itertools",
+    r"groupby": "from itertools import groupby",
     r"\bre\.": "import re",
     r"ImageOps": "from PIL import ImageOps",
     r"Image\.": "from PIL import Image",
@@ -93,7 +94,7 @@ for data, request in requests:
 
 def code(changes: Changes) -> dict[str, str]:
     sources = [inspect.getsource(apply) for apply in dict.fromkeys(change.entry.apply for change in changes)]
-    functions = "\n\n".join(re.sub(r"(?s)^.*?\n(?=def )", "", source, count=1) for source in sources)
+    functions = "\n\n".join(re.sub(r"(?s)^@.*?\n(?=def )", "", source, count=1) for source in sources)
     imports = "".join(f"{line}\n" for pattern, line in _IMPORTS.items() if re.search(pattern, functions))
     names = {"public": SCRIPT_DATA_FILE, "private": PRIVATE_DATA_FILE, "result": RESULT_FILE}
     return {
