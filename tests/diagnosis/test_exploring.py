@@ -147,7 +147,7 @@ def test_a_setting_that_is_ignored_is_a_finding(checkpoint, monkeypatch, setting
     monkeypatch.setattr(bug_server, "_jobs", without)
     with serving(Engine(checkpoint)) as url:
         result = llava_trt.diagnose(url, dtype="float32")
-    name = {"temperature": "a temperature", "seed": "the same seed"}.get(setting, setting)
+    name = {"temperature": "temperature 0.5", "seed": "the same seed"}.get(setting, setting)
     assert [one for one, status in result["conditions"].items() if status == "differs"] == [name]
     assert [cause["stages"] for cause in result["causes"]] == [["sampling"]]
 

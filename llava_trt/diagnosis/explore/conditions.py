@@ -18,7 +18,7 @@ PICTURE: str = "one picture"
 """The bases. Where one of them parts from the reference, the reference cannot judge what is built on it."""
 REPEATED, REPEATED_PICTURE, GREEDY = "a repeated request", "a repeated picture", "temperature 0"
 _TURNS, _TALL, _TWO, _STARTED = "several turns", "a tall picture", "two pictures", "a started reply"
-_BATCH, _STREAM, _STOP, _HEAT = "a mixed batch", "a stream", "a stop string", "a temperature"
+_BATCH, _STREAM, _STOP, _HEAT = "a mixed batch", "a stream", "a stop string", "temperature 0.5"
 
 CHUNK, LONG = 512, 2200
 """Prefill chunks and cache blocks end at multiples of the first, and windows and default contexts below the second."""
@@ -274,7 +274,11 @@ def _samplers() -> Iterator[Condition]:
 
     chooses, samples = sampling_rules.chooses, sampling_rules.samples
     yield sampled(GREEDY, chooses, tokens=12)
-    yield sampled(_HEAT, samples, GREEDY, tokens=48, temperature=0.5, seed=1)
+    hot = "a temperature above 0"
+    yield sampled(
+        hot, sampling_rules.heats, tokens=14, twin=partial(Request.setting, temperature=0), temperature=1.2, seed=1
+    )
+    yield sampled(_HEAT, samples, GREEDY, hot, tokens=48, temperature=0.5, seed=1)
     yield sampled("top_k", samples, _HEAT, tokens=16, temperature=1, top_k=2, seed=1)
     yield sampled("top_p", samples, _HEAT, tokens=24, temperature=1, top_p=0.2, seed=1)
     yield sampled("min_p", samples, _HEAT, tokens=16, temperature=1, min_p=0.5, seed=1)

@@ -90,17 +90,15 @@ class Oracle:
         return Ruling(multiple, f"{what}, where rounding gives {number(noise)}", expected, noise)
 
     def with_odds(self, heard: Heard) -> Reply:
-        """The reply with the reference's odds, as far as its text can be read as tokens in only one way."""
+        """The reply with the reference's odds, for its text as the tokenizer reads it."""
         side, answer = self._reference.side, heard.answer
         if answer is None:
             return heard.reply
         flow, said = Flow(heard.case, side), (answer.text, answer.pieces, False)
-        scored = side.run(replay_text, flow.prompt, flow.embeds, *said, heard.case.max_new_tokens, 1e9)
+        scored = side.run(replay_text, flow.prompt, flow.embeds, *said, heard.case.max_new_tokens, -1)
         steps = []
         rows = zip(*(scored.fields.get(name, ()) for name in ("token_ids", "top", "rivals")), strict=False)
         for token, top, rivals in list(rows)[: -1 if "\ufffd" in answer.text or not answer.text else None]:
             odds = {f":{rival}": top[0] - behind for rival, behind in sorted(rivals.items(), key=lambda pair: pair[1])}
             steps.append(Step(f":{token}", odds.get(f":{token}", -math.inf), list(odds.items())))
-            if f":{token}" not in odds:
-                break
         return heard.reply._replace(reply_tokens=None, steps=steps)

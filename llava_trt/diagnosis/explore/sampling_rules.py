@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from typing import Any
 
-from llava_trt.diagnosis.explore.rules import CERTAIN, LIKELY, Judgement, Pair, Step, is_known, odds_gap
+from llava_trt.diagnosis.explore.rules import CERTAIN, LIKELY, Judgement, Pair, Step, is_known, odds_gap, varies
 
 OTHER_TEMPERATURES = (0.05, 0.3, 0.6, 1.7, 3.0)
 """What the tokens are also tried against, as multiples of the temperature that was asked for."""
@@ -15,6 +15,12 @@ def has_raw_odds(pair: Pair) -> bool:
     """Some servers show their odds after the settings have changed them. The twin has no settings."""
     gap = odds_gap(pair.reply, pair.other)
     return gap is not None and gap <= 3 * pair.noise and len(pair.reply.steps[0].top) >= len(pair.other.steps[0].top)
+
+
+def heats(pair: Pair) -> Judgement:
+    """The twin is greedy."""
+    found = varies(pair)
+    return found and (found[0], "it gives the very same reply as at temperature 0")
 
 
 def breaches(total: int, evidence: str) -> Judgement:

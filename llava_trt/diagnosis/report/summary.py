@@ -87,7 +87,10 @@ def explored(found: Measurements) -> str:
     totals = Counter[str](one.status for one in found.conditions if one.family != "your data")
     verbs = {"agrees": "agreed", "differs": "differed", "refused": "refused", "not tried": "not tried"}
     tally = listed(f"{totals[status]} {verb}" for status, verb in verbs.items() if status in totals)
-    return f"{count(found.explored, 'request')} of our own explored {count(totals.total(), 'condition')}: {tally}."
+    text = f"{count(found.explored, 'request')} of our own explored {count(totals.total(), 'condition')}: {tally}."
+    if refused := [one for one in found.conditions if one.status == "refused"]:
+        text += f" The engine refused or failed on {listed((one.name for one in refused), 6)}."
+    return text
 
 
 def _wrong(cause: Cause) -> str:
