@@ -21,6 +21,7 @@ _BUG_NAMES = """
     pixel-shuffle image-rows positions rope attention-mask attention-scale norm-epsilon logit-scale kv-cache-dtype
     compute-dtype head-layout setting weights module penalty end-tokens minimum-length forced-tokens
     logprob-temperature space-markers split-characters special-tokens-shown stripped-space
+    reply-cut colours
 """
 BUG_NAMES = _BUG_NAMES.split()
 

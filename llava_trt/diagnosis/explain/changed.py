@@ -106,6 +106,7 @@ class ChangedReference:
         prepared = self.prepared(changes, seen)
         with self.run(changes, seen) as run:
             reply: list[int] = []
+            run.prompt = prepared.token_ids
             for logits, token in zip(run.raw(run.logits(prepared, seen.reply)), [*seen.reply, None], strict=True):
                 reply.append(int(run.scores(logits, prepared.token_ids, reply).argmax()))
                 if reply[-1] != token or token in run.ends:
@@ -122,8 +123,10 @@ class ChangedReference:
 
     def _measure(self, changes: Changes, clue: Clue) -> Array:
         seen, facet = clue.seen, clue.facet
-        prepared = Prepared([], {}) if facet == "text" else self.prepared(changes, seen)
+        needs_prompt = facet != "text" or any(change.entry.name == "reply-cut" for change in changes)
+        prepared = self.prepared(changes, seen) if needs_prompt else Prepared([], {})
         with self.run(changes, seen if facet in ("odds", "choices") else None) as run:
+            run.prompt = prepared.token_ids
             return difference(run, prepared, clue) / self._tolerances.get(facet, 1)
 
     def _has_same_features(self, changes: Changes, seen: Observation) -> bool:

@@ -60,6 +60,39 @@ def swap_channels(run: Run, late: bool) -> None:
 
 
 @entry(
+    "colours",
+    "image preprocess",
+    "flat",
+    "turns each picture's colours {how}",
+    "Hand the image processor the sRGB values that the file holds, from 0 to 255.",
+    grid(
+        has_images,
+        how=[
+            "into linear light",
+            "from linear light",
+            "to grey",
+            "to their negative",
+            "to video's range",
+            "from video's range",
+        ],
+    ),
+    tier=1,
+)
+def change_colours(run: Run, how: str) -> None:
+    def curve(value: float) -> float:
+        return {
+            "into linear light": value / 12.92 if value <= 0.04045 else ((value + 0.055) / 1.055) ** 2.4,
+            "from linear light": value * 12.92 if value <= 0.0031308 else 1.055 * value ** (1 / 2.4) - 0.055,
+            "to their negative": 1 - value,
+            "to video's range": (16 + 219 * value) / 255,
+            "from video's range": (255 * value - 16) / 219,
+        }.get(how, value)
+
+    table = [min(max(round(255 * curve(level / 255)), 0), 255) for level in range(256)] * 3
+    run.each_image(lambda image: image.convert("L").convert("RGB") if how == "to grey" else image.point(table))
+
+
+@entry(
     "recompression",
     "image",
     "detail",

@@ -11,67 +11,15 @@ from llava_trt.diagnosis.explain.catalogue.image import has_images
 from llava_trt.diagnosis.explain.changes import Parameters, Scene, entry, grid
 from llava_trt.diagnosis.explain.plain import Run
 
-_POSITIONS_FIX = "Give each token, and each row of an image, the position after the one before it."
 _ROPE_FIX = "Take the rope scaling from the text config in config.json, and convert the model again."
 _MASK_FIX = "Use the checkpoint's own attention mask: see sliding_window in its config."
 SCALES = [0.5, 2.0, 0.25, 4.0, 0.7, 0.8, 0.6, 0.9, 1.25, 1.5]
 
 
-def _lengths(scene: Scene) -> Iterator[Parameters]:
+def round_lengths(scene: Scene) -> Iterator[Parameters]:
     length = len(scene.run.prepare(scene.seen.request).token_ids) + len(scene.seen.reply)
     round_numbers = sorted(base << power for base in (2, 3) for power in range(2, 15))
     yield from ({"length": limit} for limit in round_numbers if limit < length)
-
-
-@entry(
-    "positions",
-    "language decode",
-    "words",
-    "moves the positions of the reply's tokens by {by:+}",
-    _POSITIONS_FIX,
-    grid(by=[1, -1, 2, -2]),
-    fit="by",
-)
-def shift_reply(run: Run, by: int) -> None:
-    run.change_positions(lambda own, is_image: own + by * (torch.arange(len(is_image)) >= len(run.prompt)))
-
-
-@entry(
-    "positions",
-    "language",
-    "flat",
-    "moves the positions after an image by {by:+}",
-    _POSITIONS_FIX,
-    grid(has_images, by=[1, -1, 2, -2]),
-    fit="by",
-)
-def shift_after_image(run: Run, by: int) -> None:
-    run.change_positions(lambda own, is_image: own + by * (is_image.roll(1) & ~is_image).cumsum(0))
-
-
-@entry(
-    "positions",
-    "language",
-    "words",
-    "stops counting positions at {length}",
-    "Build the engine with a maximum length, and a rotary table, that hold the whole prompt.",
-    _lengths,
-    fit="length",
-)
-def clamp_positions(run: Run, length: int) -> None:
-    run.change_positions(lambda own, _: own.clamp(max=length - 1))
-
-
-@entry(
-    "positions",
-    "language",
-    "flat",
-    lambda shared: "gives all rows of an image one position" if shared else "counts an image's rows in one dimension",
-    "Compute positions as the model's code in transformers does.",
-    grid(has_images, shared=[True, False]),
-)
-def flatten_positions(run: Run, shared: bool) -> None:
-    run.change_positions(lambda _, is_image: (~(is_image & is_image.roll(1) & shared)).cumsum(0)[None] - 1)
 
 
 @entry(
@@ -87,7 +35,15 @@ def scale_rope(run: Run, factor: float) -> None:
     run.set(run.decoder.rotary_emb, "inv_freq", run.decoder.rotary_emb.inv_freq / factor)
 
 
-@entry("attention-mask", "language", "words", "attends to the last {length} tokens only", _MASK_FIX, _lengths, "length")
+@entry(
+    "attention-mask",
+    "language",
+    "words",
+    "attends to the last {length} tokens only",
+    _MASK_FIX,
+    round_lengths,
+    "length",
+)
 def slide_window(run: Run, length: int) -> None:
     def mask(_: Any, is_image: Tensor) -> Tensor:
         return torch.ones(len(is_image), len(is_image), dtype=torch.bool).tril().triu(1 - length)[None, None]

@@ -62,6 +62,48 @@ def crop(run: Run) -> None:
         run.each_image(lambda image: ImageOps.fit(image, (min(image.size), min(image.size))))
 
 
+@entry(
+    "resize-geometry",
+    "preprocess",
+    "shape",
+    "crops each image at its {end}, and not at its centre",
+    _SHAPE_FIX,
+    grid(has_images, end=["start", "end"]),
+)
+def crop_at_one_end(run: Run, end: str) -> None:
+    def cropped(image: Any, size: Any, *_: Any, **__: Any) -> Any:
+        if end == "start":
+            return image[..., : size["height"], : size["width"]]
+        return image[..., -size["height"] :, -size["width"] :]
+
+    run.set(run.image_processor, "center_crop", cropped)
+
+
+@entry(
+    "resize-geometry",
+    "preprocess",
+    "shape",
+    lambda how, **_: f"brings each side of an image to a whole number of patches by {how}",
+    "Round each side to the nearest multiple of the merged patch, as smart_resize does, and resize to that.",
+    grid(
+        lambda scene: scene.files and hasattr(scene.run.image_processor, "merge_size"),
+        how=["rounding down", "rounding up", "cropping", "padding"],
+    ),
+)
+def round_sides(run: Run, how: str) -> None:
+    cell = run.image_processor.patch_size * run.image_processor.merge_size
+
+    def fitted(image: Image.Image) -> Image.Image:
+        width, height = (
+            max((side + (cell - 1) * (how in ("rounding up", "padding"))) // cell, 1) * cell for side in image.size
+        )
+        if how.startswith("rounding"):
+            return image.resize((width, height), run.image_processor.resample)
+        return image.crop((0, 0, width, height))
+
+    run.each_image(fitted)
+
+
 def _paddings(scene: Scene) -> Iterator[Parameters]:
     if scene.files:
         mean = tuple(int(255 * value) for value in scene.run.image_processor.image_mean)

@@ -101,6 +101,38 @@ def edit_template(run: Run, left: str, old: str, right: str, new: str) -> None:
     run.after("edit", lambda outline: outline.replace(left + old + right, left + new + right))
 
 
+def _endings(scene: Scene) -> Iterator[Parameters]:
+    """Whatever follows the user's text, cut at each likely place."""
+    ending = scene.run.outline([("user", ["x"])], False)[0].rpartition(TEXT)[2]
+    for start in {0, *(found.end() for found in re.finditer(r"[>\n]|(?<=\S)(?=\s)", ending[:-2]))}:
+        yield {"left": ending[:start], "old": ending[start:-1], "right": END, "new": ""}
+
+
+entry("prompt-tokens", "prompt", "words", _edit_in_words, _FIX, _endings, stacks=True)(edit_template)
+
+
+@entry(
+    "prompt-tokens",
+    "prompt",
+    "words",
+    lambda pieces: f"spells out {' and '.join(map(quoted, pieces))} as ordinary text",
+    "Register the tokenizer's added tokens, and let the tokenizer match them in the prompt.",
+    lambda scene: [
+        {"pieces": pieces}
+        for specials in [_specials(scene.run, scene.run.outline(scene.seen.request.turns, False)[0])]
+        for pieces in [tuple(specials), *zip(specials)]
+    ],
+)
+def spell_out(run: Run, pieces: tuple[str, ...]) -> None:
+    spelt = {
+        run.tokenizer.convert_tokens_to_ids(piece): run.tokenizer.encode(
+            piece, add_special_tokens=False, split_special_tokens=True
+        )
+        for piece in pieces
+    }
+    run.after("tokens", lambda token_ids: [one for token in token_ids for one in spelt.get(token, [token])])
+
+
 def _token_joints(scene: Scene) -> Iterator[Parameters]:
     """What the template's text does not hold: the tokenizer's additions, and the marks around an image."""
     run = scene.run

@@ -136,6 +136,31 @@ def place_rows(run: Run, how: str) -> None:
 
 @entry(
     "image-rows",
+    "splice projector vision",
+    "flat",
+    lambda side, times: (
+        f"leaves an image's rows in the order of windows of {side} by {side}"
+        + {1: "", 2: ", twice over", -1: ", inverted"}[times]
+    ),
+    "Undo the tower's order of windows after the merger, with the inverse of its window index.",
+    grid(
+        lambda scene: scene.files and hasattr(scene.run.image_processor, "merge_size"), side=[2, 4, 8], times=[1, 2, -1]
+    ),
+    tier=1,
+)
+def order_by_window(run: Run, side: int, times: int) -> None:
+    def placed(embeds: Tensor, is_image: Tensor) -> Tensor:
+        height, width = run.grid or (0, 0)
+        rows, columns = torch.arange(height * width) // width, torch.arange(height * width) % width
+        order = (rows // side * width + columns // side).argsort(stable=True)
+        embeds[is_image] = embeds[is_image][{1: order, 2: order[order], -1: order.argsort()}[times]]
+        return embeds
+
+    run.change_embeddings(placed)
+
+
+@entry(
+    "image-rows",
     "splice prefill",
     "flat",
     "starts again at an image's first row in each chunk of {chunk} tokens",
@@ -248,31 +273,29 @@ def change_turns(run: Run, how: str, joint: str) -> None:
 
 
 @entry(
-    "positions",
-    "language",
-    "flat",
+    "reply-cut",
+    "detokenize",
+    "text",
     "{how}",
-    "Compute positions as the model's code in transformers does: see its get_rope_index.",
+    "Return the text of each token of the reply once, and nothing else.",
     grid(
-        lambda scene: scene.files and hasattr(scene.run.model.base_model, "get_rope_index"),
         how=[
-            "swaps the height and the width in an image's positions",
-            "orders the axes of an image's positions as height, width and time",
-            "uses the time axis of an image's positions for all three",
-            "counts the positions after an image from its number of rows",
-            "counts the reply's positions from the prompt's number of tokens",
-            "counts an image's positions from 0",
-        ],
+            "leaves the first token out of the reply's text",
+            "leaves the last token out of the reply's text",
+            "spells the reply's first token twice",
+            "spells the reply's last token twice",
+            "spells the prompt's last token before the reply",
+            "spells the prompt before the reply",
+        ]
     ),
 )
-def change_axes(run: Run, how: str) -> None:
-    def positions(own: Tensor, is_image: Tensor) -> Tensor:
-        places, start = torch.arange(len(is_image)), int(is_image.int().argmax())
-        for verb, axes in (("swaps", [0, 2, 1]), ("orders", [1, 2, 0]), ("uses", [0, 0, 0])):
-            if how.startswith(verb):
-                return own[axes]
-        if "from 0" in how:
-            return own - start * is_image
-        return torch.where(places >= len(run.prompt) if "reply" in how else ~is_image, places, own)
+def change_reply(run: Run, how: str) -> None:
+    def tokens(reply: list[int]) -> list[int]:
+        if "prompt" in how:
+            return run.prompt[-1 if "last" in how else 0 :] + reply
+        if "twice" in how:
+            return reply[:1] + reply if "first" in how else reply + reply[-1:]
+        return reply[1:] if "first" in how else reply[:-1]
 
-    run.change_positions(positions)
+    right = run.text
+    run.set(run, "text", lambda reply: right(tokens(list(reply))))

@@ -1,6 +1,7 @@
 """Each role of module: left out, run twice, scaled, or of another kind."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -57,6 +58,33 @@ def change_frequencies(run: Run, modules: tuple[str, ...], value: float) -> None
         run.set(module, "inv_freq", (value ** -(torch.arange(len(own)) / len(own))).to(own) if value else own * 0)
 
 
+def change_axes(run: Run, modules: tuple[str, ...], how: str) -> None:
+    def hook(_module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        places, first = inputs[1], torch.tensor([1, 0], device=inputs[1].device)
+        ways = {
+            "swaps height and width": places.flip(-1),
+            "has no width": places * first,
+            "has no height": places * (1 - first),
+        }
+        return inputs[0], ways.get(how, places // 2)
+
+    def interleaved(angles: torch.Tensor) -> torch.Tensor:
+        axes = torch.arange(angles.shape[-1])
+        axes = torch.where(axes < 3 * torch.tensor(module.mrope_section)[axes % 3], axes % 3, 0)
+        chosen = angles.gather(0, axes.to(angles.device).expand(1, *angles.shape[1:]))[0]
+        return torch.cat([chosen, chosen], -1)
+
+    def in_sections(angles: torch.Tensor) -> torch.Tensor:
+        chosen = torch.cat([part[at] for at, part in enumerate(angles.split(module.mrope_section, -1))], -1)
+        return torch.cat([chosen, chosen], -1)
+
+    module: Any = run.model.get_submodule(modules[0])
+    if "axes" in how:
+        run.set(module, "recomposition_frequencies", interleaved if "interleaves" in how else in_sections)
+    else:
+        run.enter_context(module.register_forward_pre_hook(hook))
+
+
 def entries(run: Run, roles: list[Role]) -> Iterator[Entry]:
     for role in roles:
         module, at = role.first, role.label
@@ -101,6 +129,11 @@ def _attributes(role: Role, fix: str) -> Iterator[Entry]:
         def says_base(value: float, **_: Any) -> str:
             return f"uses a RoPE base of {value:g} in {role.label}" if value else f"leaves out {role.label}"
 
+        hows = ["swaps height and width", "has no width", "has no height", "counts merged patches"]
+        if role.stage == "language":
+            hows = ["interleaves the axes", "keeps the axes in sections"] * hasattr(role.first, "mrope_section")
+        axes = role.entry("rope", change_axes, f"{{how}} in {role.label}".format, fix, [{"how": how} for how in hows])
+        yield replace(axes, level="flat")
         bases = [0.0] if role.stage == "language" else [1e6, 1e5, 1e4, 100.0, 0.0]
         yield role.entry(
             "rope", change_frequencies, says_base, fix, [{"value": base} for base in bases], fit=("value",)
