@@ -24,11 +24,12 @@ from eval.bug_questions import write_questions
 from eval.bug_server import serving
 
 TARGETS = {"float32": 0.8, "bfloat16": 0.6}
+DECODER = ("language", "prefill", "decode")
 NAMED = "named and reproduced"
 
 
 def mark(bug: reported_bugs.Reported, result: dict[str, Any]) -> str:
-    stages = {*bug.stages, *("prefill", "decode") * ("language" in bug.stages)}
+    stages = {*bug.stages, *DECODER * (not bug.stages.isdisjoint(DECODER))}
     named = [cause for cause in result["causes"] if cause["bug"]]
     if any(stages.isdisjoint(cause["stages"]) for cause in named):
         return "named in another stage"

@@ -42,6 +42,10 @@ class Inquiry:
         self._first_twin = 1
         self.out_of_time = False
 
+    @property
+    def found_no_difference(self) -> bool:
+        return not (self.search.best or self._unsolved or self.out_of_time)
+
     def run(self) -> Proof:
         try:
             self._explore()

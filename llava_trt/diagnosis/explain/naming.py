@@ -64,6 +64,10 @@ def _search(observer: Observer, rows: list[Case], seconds: float) -> dict[str, s
     with progress(f"Searching for the bug, for up to about {seconds:.0f} s"):
         inquiry = Inquiry(observer, rows, seconds)
         proof = inquiry.run()
+        if inquiry.found_no_difference and study.found.faults and not study.floors.precision.is_narrow:
+            observer.look_closer()
+            inquiry = Inquiry(observer, rows, start + seconds - time.monotonic())
+            proof = inquiry.run()
         bugs = _bugs(inquiry, proof) if proof.needed else []
     kept = {name for rival in inquiry.search.rivals for name in names(rival)}
     study.found.search = SearchResult(

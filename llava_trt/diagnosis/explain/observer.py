@@ -28,7 +28,7 @@ from llava_trt.requests.cases import Case
 
 # Two libraries' resizes by the same filter differ by up to one step of 255.
 RESIZE_TOLERANCE = 5e-3
-FLOOR_MULTIPLE = 2
+FLOOR_MULTIPLE, CLOSER = 2, 10
 _SAMPLING = {"repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "min_new_tokens"}
 
 
@@ -81,6 +81,11 @@ class Observer:
         # Those entries change only the odds that a server reports.
         entries = [one for one in entries if not (one.stages == ("sampling",) and one.level == "words")]
         return [one for one in entries if any(statuses[stage] != "agrees" for stage in one.stages)]
+
+    def look_closer(self) -> None:
+        """For a fault that only many requests together have shown. Float32 often rounds far less than is allowed."""
+        self._tolerances["odds"] /= CLOSER
+        self.changed = self.changed_after(_Images(list(self.study.answers)[:256]))
 
     def changed_after(self, earlier: Sequence[bytes]) -> ChangedReference:
         """For a subject that was sent these pictures before."""

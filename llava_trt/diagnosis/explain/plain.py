@@ -134,9 +134,10 @@ class Run(ExitStack):
         """`change` gets and gives [axes, tokens]."""
 
         def make(own: Tensor | None, is_image: Tensor) -> Tensor:
-            if own is None or own.ndim < 3:
-                return change(torch.arange(len(is_image))[None] if own is None else own.cpu(), is_image)
-            return change(own[-3:, 0].cpu(), is_image).expand(3, -1)[:, None]
+            own = torch.arange(len(is_image))[None] if own is None else own.cpu()
+            if not hasattr(self.model.base_model, "get_rope_index"):
+                return change(own, is_image)
+            return change(own.reshape(-1, len(is_image))[-3:].expand(3, -1), is_image).expand(3, -1)[:, None]
 
         self.give_decoder("position_ids", make)
 

@@ -129,7 +129,8 @@ class Search:
 
         yield self._extended(self.best, near, clue)
         for change in self.best:
-            own = [one for one in [*entries, *rare] if one in near or (one.name == change.entry.name and one.tier < 2)]
+            alike = [one for one in [*far, *rare] if one.tier < 2 and change.entry.stages[0] in one.stages]
+            own = [*near, *alike]
             yield self._extended(_without(self.best, change), own, clue)
         yield self._fits(near_misses, clue, 1)
         for rival in _varied(self.rivals)[1:3]:

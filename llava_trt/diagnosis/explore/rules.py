@@ -139,7 +139,7 @@ def stops(pair: Pair) -> Judgement:
     end, stop = min(found, default=(len(whole), None))
     if words(reply) == (wanted := words(reply._replace(text=whole[:end]))):
         return 0.0, ""
-    opening = f"with the stop string {stop!r}, " * bool(stop)
+    opening = f"given {stop!r}, " * bool(stop)
     sure = shares_tokens(reply, pair.other) and all(is_known(step.key) for step in reply.steps)
     return CERTAIN if sure else LIKELY, f"{opening}it says {contrast(words(reply), wanted)}"
 

@@ -159,6 +159,9 @@ def _token_joints(scene: Scene) -> Iterator[Parameters]:
     insertions = [tuple(new) for new in ([run.tokenizer.bos_token], [run.tokenizer.eos_token], *spaces) if any(new)]
     if ours[1] in added:
         yield {"left": ("",), "old": pieces(ours[1:2]), "right": (), "new": ()}
+    if scene.files and (start := run.tokenizer.bos_token):  # A prompt with a picture often takes another route.
+        for old, new in (((), (start,)), ((start,), ())):
+            yield {"left": ("",), "old": old, "right": (), "new": new, "pictured": True}
     joints: list[tuple[tuple[str, ...], tuple[str, ...]]] = []
     for at, (left, right) in enumerate(pairwise(ours)):
         if left == EDGE:
@@ -171,16 +174,24 @@ def _token_joints(scene: Scene) -> Iterator[Parameters]:
         yield from ({"left": before, "old": (), "right": after, "new": one} for one in insertions)
 
 
-def _tokens_in_words(left: tuple[str, ...], old: tuple[str, ...], right: tuple[str, ...], new: tuple[str, ...]) -> str:
+def _tokens_in_words(
+    left: tuple[str, ...], old: tuple[str, ...], right: tuple[str, ...], new: tuple[str, ...], pictured: bool = False
+) -> str:
     def text(pieces: tuple[str, ...]) -> str:
         return "".join(pieces).translate(str.maketrans("ĠĊ▁", " \n "))
 
-    return _edit_in_words(text(left) or START * len(left), text(old), text(right) or END * len(right), text(new))
+    edit = _edit_in_words(text(left) or START * len(left), text(old), text(right) or END * len(right), text(new))
+    return edit + " of a prompt with a picture" * pictured
 
 
 @entry("prompt-tokens", "prompt", "words", _tokens_in_words, _FIX, _token_joints, stacks=True, quotes=True)
 def edit_tokens(
-    run: Run, left: tuple[str, ...], old: tuple[str, ...], right: tuple[str, ...], new: tuple[str, ...]
+    run: Run,
+    left: tuple[str, ...],
+    old: tuple[str, ...],
+    right: tuple[str, ...],
+    new: tuple[str, ...],
+    pictured: bool = False,
 ) -> None:
     def letters(pieces: tuple[str, ...], edge: str = "") -> str:
         """A character for each token, so that str.replace can do the work."""
@@ -192,7 +203,9 @@ def edit_tokens(
         text = text.replace(before + letters(old) + after, before + letters(new) + after)
         return [ord(letter) - 2 for letter in text[1:-1]]
 
-    run.after("tokens", edited)
+    run.after(
+        "tokens", lambda token_ids: token_ids if pictured and run.image_id not in token_ids else edited(token_ids)
+    )
 
 
 @entry(

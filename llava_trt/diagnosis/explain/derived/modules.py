@@ -58,7 +58,7 @@ def change_frequencies(run: Run, modules: tuple[str, ...], value: float) -> None
         run.set(module, "inv_freq", (value ** -(torch.arange(len(own)) / len(own))).to(own) if value else own * 0)
 
 
-def change_axes(run: Run, modules: tuple[str, ...], how: str) -> None:
+def change_rotary_axes(run: Run, modules: tuple[str, ...], how: str) -> None:
     def hook(_module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         places, first = inputs[1], torch.tensor([1, 0], device=inputs[1].device)
         ways = {
@@ -121,7 +121,8 @@ def _attributes(role: Role, fix: str) -> Iterator[Entry]:
             values = [1e-6, 1e-5, 1e-3] if "eps" in attribute else [1.0, own**2, own * 1.25]  # type: ignore[list-item]
         else:
             continue
-        says = f"acts as if {attribute} of {role.label} were {{value:.4g}}, where transformers has {own:.4g}"
+        form = ":.4g" * isinstance(own, float)
+        says = f"acts as if {attribute} of {role.label} were {{value{form}}}, where transformers has {own:{form[1:]}}"
         ways = [{"attribute": attribute, "value": value} for value in values if value != own]
         yield role.entry(name, set_attribute, says.format, fix, ways, fit=("value",) * isinstance(own, float))
     if isinstance(getattr(role.first, "inv_freq", None), torch.Tensor):
@@ -132,7 +133,9 @@ def _attributes(role: Role, fix: str) -> Iterator[Entry]:
         hows = ["swaps height and width", "has no width", "has no height", "counts merged patches"]
         if role.stage == "language":
             hows = ["interleaves the axes", "keeps the axes in sections"] * hasattr(role.first, "mrope_section")
-        axes = role.entry("rope", change_axes, f"{{how}} in {role.label}".format, fix, [{"how": how} for how in hows])
+        axes = role.entry(
+            "rope", change_rotary_axes, f"{{how}} in {role.label}".format, fix, [{"how": how} for how in hows]
+        )
         yield replace(axes, level="flat")
         bases = [0.0] if role.stage == "language" else [1e6, 1e5, 1e4, 100.0, 0.0]
         yield role.entry(
