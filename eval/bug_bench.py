@@ -55,7 +55,7 @@ class BugBench:
     def run(self, case: Case, output: Path | None = None, **options: Any) -> Outcome:
         """`options` go to `diagnose`. The seconds include recording the reference, if no earlier case did."""
         checkpoint, data = self.checkpoint(case.model), self.questions(case.pictures)
-        options = {"max_new_tokens": NEW_TOKENS, "traces": self.folder / "traces" / case.model, **options}
+        options = {"explore": 0, "max_new_tokens": NEW_TOKENS, "traces": self.folder / "traces" / case.model, **options}
         options = {"dtype": case.dtype if case.dtype_given else None, "tiling": case.tiling, **options}
         with serving(case.engine(checkpoint), case.logprobs) as url:
             start = time.perf_counter()

@@ -503,23 +503,73 @@ def _stripped(engine: Engine) -> None:
     after(engine, "text", str.strip)
 
 
-# Outside the catalogue.
+# Weights, modules and sequences.
 
 
-@bug("a damaged decoder layer", "language", "", layer=[0, 1, 2], scale=steps(1.3, 1.8, 0.1))
+@bug("a damaged decoder layer", "language", "module", layer=[0, 1, 2], scale=steps(1.3, 1.8, 0.1))
 def _damaged_decoder(engine: Engine, layer: int, scale: float) -> None:
     engine.decoder.layers[layer].mlp.down_proj.weight.data *= scale
 
 
-@bug("a decoder layer skipped", "language", "", "llava", layer=[0, 1, 2])
+@bug("a decoder layer skipped", "language", "module", "llava", layer=[0, 1, 2])
 def _skipped_layer(engine: Engine, layer: int) -> None:
     engine.decoder.layers[layer].register_forward_hook(lambda _module, inputs, _output: inputs[0])
 
 
-@bug("gate and up swapped", "language", "", "idefics3", layer=[0, 1, 2])
+@bug("gate and up swapped", "language", "weights", "idefics3", layer=[0, 1, 2])
 def _gate_and_up(engine: Engine, layer: int) -> None:
     mlp = engine.decoder.layers[layer].mlp
     mlp.gate_proj, mlp.up_proj = mlp.up_proj, mlp.gate_proj
+
+
+@bug("a tower layer's biases lost", "vision", "weights", layer=[0, 1])
+def _lost_biases(engine: Engine, layer: int) -> None:
+    for name, weight in engine.tower.encoder.layers[layer].named_parameters():
+        if name.endswith("bias"):
+            weight.data.zero_()
+
+
+@bug("each chunk starts at the first image row", "splice prefill", "image-rows", "llava", chunk=[16])
+def _chunks(engine: Engine, chunk: int) -> None:
+    right = engine.splice
+
+    def splice(embeds: Tensor, places: Tensor, rows: Tensor) -> Tensor:
+        pairs = zip(embeds.split(chunk), places.split(chunk), strict=True)
+        return torch.cat([right(part, own, rows) for part, own in pairs])
+
+    engine.splice = splice
+
+
+@bug("red's statistics for every channel", "preprocess", "normalisation", "llava")
+def _red(engine: Engine) -> None:
+    processor = engine.image_processor
+    processor.image_mean, processor.image_std = [processor.image_mean[0]] * 3, [processor.image_std[0]] * 3
+
+
+@bug("the class token after the patches", "vision", "class-token", "llava")
+def _class_token_last(engine: Engine) -> None:
+    embeddings = engine.tower.embeddings
+
+    def forward(pixels: Tensor, **_: Any) -> Tensor:
+        patches = embeddings.patch_embedding(pixels).flatten(2).transpose(1, 2)
+        return (
+            torch.cat([patches, embeddings.class_embedding.expand(1, 1, -1)], 1) + embeddings.position_embedding.weight
+        )
+
+    embeddings.forward = forward
+
+
+@bug("a penalty on the last 64 tokens", "sampling", "penalty", "llava")
+def _windowed_penalty(engine: Engine) -> None:
+    def scores(logits: Tensor, prompt: list[int], reply: list[int]) -> Tensor:
+        seen = (prompt + reply)[-64:]
+        logits[seen] = torch.where(logits[seen] > 0, logits[seen] / 1.1, logits[seen] * 1.1)
+        return logits
+
+    engine.scores = scores
+
+
+# No change to transformers expresses these.
 
 
 @bug("coarsely rounded weights", "language", "", bits=[5, 6, 7])
@@ -527,13 +577,6 @@ def _rounded(engine: Engine, bits: int) -> None:
     for weight in engine.decoder.layers.parameters():
         step = weight.data.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
         weight.data = (weight.data / step).round() * step
-
-
-@bug("a tower layer's biases lost", "vision", "", layer=[0, 1])
-def _lost_biases(engine: Engine, layer: int) -> None:
-    for name, weight in engine.tower.encoder.layers[layer].named_parameters():
-        if name.endswith("bias"):
-            weight.data.zero_()
 
 
 @bug("a projector from another run", "projector", "", "idefics3", change=steps(0.05, 0.3))

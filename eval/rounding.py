@@ -55,7 +55,7 @@ def main() -> int:
         parser.error(f"no case's name holds {arguments.only}")
     with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
         os.environ["LLAVA_TRT_CACHE"] = str(Path(folder) / "cache")
-        for outcome in BugBench(Path(folder)).run_all(chosen, search_seconds=0):
+        for outcome in BugBench(Path(folder)).run_all(chosen, search_seconds=0, explore=None if healthy else 0):
             marks[mark := outcome.result["verdict"] if healthy else span_mark(outcome)] += 1
             print(f"{outcome.case.name}: {mark} ({outcome.seconds:.0f} s)", flush=True)
             if mark not in (("match", "noise") if healthy else ("found",)):

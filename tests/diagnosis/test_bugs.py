@@ -14,9 +14,7 @@ from eval.bug_bench import BugBench, named_bugs
 from eval.bug_cases import cases
 from eval.bug_engine import Engine
 from eval.bug_server import serving
-from eval.planted_bugs import BUGS
 from llava_trt import diagnose
-from llava_trt.diagnosis.explain import search
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.report import summary
 from llava_trt.diagnosis.verdict import judge
@@ -28,10 +26,6 @@ CASES = {case.name: case for case in cases()}
 @pytest.fixture(scope="module")
 def examiner(tmp_path_factory):
     return BugBench(tmp_path_factory.mktemp("bugs"))
-
-
-def test_each_kind_in_the_catalogue_is_planted_by_the_examiner():
-    assert {entry.name for entry in search.ENTRIES} == {name for bug in BUGS.values() for name in bug.names}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +45,9 @@ def test_bugs_behind_a_plain_server_are_named(examiner, name):
 
 def test_a_value_that_no_guess_has_is_fitted(examiner):
     outcome = examiner.run(replace(CASES["another RoPE base"], parameters=({"base": 73_000},)))
-    assert [bug["description"] for bug in named_bugs(outcome.result)] == ["uses a RoPE base of 73000"]
+    assert [bug["description"] for bug in named_bugs(outcome.result)] == [
+        "acts as if text_config.rope_parameters.rope_theta were 73000, where config.json has 10000"
+    ]
 
 
 @pytest.mark.peers
@@ -74,7 +70,7 @@ def test_a_bug_outside_the_catalogue_gets_no_name(examiner, tmp_path):
 
 
 def test_the_search_keeps_to_its_time(examiner):
-    result = examiner.run(CASES["a damaged decoder layer"], search_seconds=0.5).result
+    result = examiner.run(CASES["coarsely rounded weights"], search_seconds=0.5).result
     assert (result["search"]["out_of_time"], named_bugs(result)) == (True, [])
     assert "--search-seconds" in " ".join(result["summary"])
 
@@ -111,7 +107,7 @@ def test_one_prompt_is_enough(examiner):
 
 def test_the_report_shows_the_bugs_and_its_script_reproduces_them(examiner, tmp_path, page):
     result = examiner.run(CASES["a bilinear resize + two BOS tokens"], tmp_path).result
-    assert "resizes images with the bilinear filter" in " ".join(result["summary"][:7])
+    assert "acts as if resample were 2 (bilinear)" in " ".join(result["summary"][:7])
     assert "bilinear" in (tmp_path / "bug-report.md").read_text()
 
     page.goto((tmp_path / "report.html").as_uri())

@@ -76,7 +76,7 @@ def entry(
     stages: str,
     level: Level,
     says: str | Callable[..., str],
-    fix: str,
+    fix: str | Callable[..., str],
     guesses: Guesses = lambda _: [{}],
     fit: str = "",
     stacks: bool = False,

@@ -11,7 +11,6 @@ from llava_trt.diagnosis.explain.changes import Parameters, Scene, entry, grid
 from llava_trt.diagnosis.explain.plain import Run
 from llava_trt.wording import quoted
 
-_PENALTY_FIX = "Turn off the engine's default penalty, or take it from generation_config.json."
 _DECODE_FIX = "Decode the whole reply with the checkpoint's tokenizer, with skip_special_tokens=True."
 _SCOPES: dict[str, dict[str, Any]] = {
     "": {},
@@ -39,12 +38,17 @@ def _penalty_in_words(setting: str, value: float, scope: tuple[tuple[str, Any], 
     return f"applies a {setting} of {value:g}" + next(words for words, own in _SCOPES.items() if own == dict(scope))
 
 
-@entry("penalty", "sampling", "choices", _penalty_in_words, _PENALTY_FIX, _penalties)
+def _penalty_fix(setting: str, value: float, **_: Any) -> str:
+    off = int(setting == "repetition_penalty")
+    return f"Set {setting} to {off} in the engine, in place of {value:g}, unless generation_config.json has a value."
+
+
+@entry("penalty", "sampling", "choices", _penalty_in_words, _penalty_fix, _penalties)
 def penalise(run: Run, setting: str, value: float, scope: tuple[tuple[str, Any], ...]) -> None:
     run.sampling |= {setting: value, **dict(scope)}
 
 
-@entry("penalty", "sampling", "words", _penalty_in_words, _PENALTY_FIX, _penalties, fit="value")
+@entry("penalty", "sampling", "words", _penalty_in_words, _penalty_fix, _penalties, fit="value")
 def penalise_and_report(run: Run, setting: str, value: float, scope: tuple[tuple[str, Any], ...]) -> None:
     run.sampling |= {setting: value, **dict(scope)}
     run.set(run, "reported", run.scores)
