@@ -69,7 +69,11 @@ def _flips(found: Measurements, allowed: float) -> Limit:
     if not found.answered:
         return Limit("flips", allowed, None, None, "--allow-flips needs answers, and the engine gave none")
     accepted = found.search and found.search.accepted
-    flips, unknown = len(accepted.differing if accepted else found.flips), found.uncompared + found.left_out
+    as_logged = {index for one in found.conditions for index in one.rows}
+    flips, unknown = (
+        len({*accepted.differing, *as_logged} if accepted else found.flips),
+        found.uncompared + found.left_out,
+    )
     least, most = (100 * changed / (found.rows + unknown) for changed in (flips, flips + unknown))
     percent = 100 * flips / found.rows
     account = (

@@ -214,6 +214,8 @@ class SearchResult(Saved):
     near: list[str] = Field(default_factory=list)
     """A sentence on each change that came close."""
     accepted: Accepted | None = None
+    conditions: list[str] = Field(default_factory=list)
+    """Those whose failing request the bugs reproduce. With any that are accepted, those bugs alone."""
     out_of_time: bool
     requests: int
     seconds: float

@@ -107,7 +107,8 @@ def judge(found: Measurements) -> Judged:
     for cause in (cause for cause in causes if cause.explored):
         kept = [stage for stage in cause.stages if stages[stage] not in ("drifts", "absent")]
         stages |= dict.fromkeys(kept, "unclear" if cause.stages[1:] else "drifts")
-    blamed = {stage for cause in causes for stage in cause.stages}
+    accepted = found.search.accepted if found.search else None
+    blamed = {stage for cause in causes if not cause.is_in(accepted) for stage in cause.stages}
     unconfirmed = [one for one in differing if not one.settled and blamed.isdisjoint(one.span)]
     doubted = STAGES if untrusted else [stage for check in open_checks for stage in check.stages]
     doubted = (*doubted, *(stage for one in unconfirmed for stage in one.span))
@@ -125,7 +126,7 @@ def judge(found: Measurements) -> Judged:
     doubts += [f"{one.evidence} That was seen too seldom to rule out rounding." for one in unconfirmed]
     verdict: Verdict = "noise" if found.flips else "match"
     verdict = "drift" if causes else "inconclusive" if doubts or unexplained else verdict
-    if (accepted := found.search and found.search.accepted) and causes and all(one.is_in(accepted) for one in causes):
+    if accepted and causes and all(one.is_in(accepted) for one in causes):
         if accepted.deviating:
             doubts.append(f"With the accepted bugs, {count(len(accepted.deviating), 'prompt')} still deviate.")
         verdict = "inconclusive" if doubts else "noise" if accepted.differing else "match"
@@ -138,6 +139,12 @@ def _with_conditions(found: Measurements, causes: list[Cause], differing: list[T
     def shows(cause: Cause, one: Tried) -> bool:
         if cause.explored and not cause.bug:
             return set(cause.stages) == set(one.span)
+        if cause.bug and found.search and one.family != "state" and not (one.general and one.family == "your data"):
+            proved = cause.is_in(found.search.accepted) or not (one.general or found.search.accepted)
+            if proved and (one.name not in found.search.conditions or set(cause.stages).isdisjoint(one.span)):
+                return False
+        if one.family == "state" and found.search and cause.is_in(found.search.accepted):
+            return False
         # A fault of every request is in the plain ones too, so it says nothing of an unusual one that is judged apart.
         apart = any(other.general for other in cause.conditions) and not one.general
         return not (apart or one.rows or set(cause.stages).isdisjoint(one.span)) or set(cause.stages) == set(one.span)

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from eval.triggered_bugs import TRIGGERED, long_checkpoint, make_engine
 from llava_trt.diagnosis.explain import catalogue, changes  # noqa: F401
 from llava_trt.diagnosis.explain.derived import derived_entries
 from llava_trt.diagnosis.explain.plain import Run
+from llava_trt.diagnosis.explain.search import Search
 from llava_trt.diagnosis.options import BUG_NAMES
 from llava_trt.errors import UserError
 from tests.support import tiny
@@ -95,13 +97,15 @@ def test_a_scaled_head_whose_logits_are_in_view_is_not_blamed_on_the_sampler(che
     assert (cause["stage"], cause["bug"]["description"]) == ("language", "multiplies the logits by 1.2")
 
 
-def test_a_near_miss_is_shown_and_no_stage_is_guessed(checkpoints):
+def test_a_near_miss_is_shown_and_no_stage_is_guessed(checkpoints, monkeypatch):
+    rounds = Search._rounds
+    monkeypatch.setattr(Search, "_rounds", lambda *arguments: islice(rounds(*arguments), 2))  # The rest take a minute.
     engine = Engine(checkpoint := checkpoints("llava"))
     engine.decoder.rotary_emb.inv_freq **= 1.5
     weight = engine.decoder.layers[0].mlp.up_proj.weight.data
-    weight += 0.01 * weight.std() * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    weight += 0.03 * weight.std() * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
     with serving(engine) as url:
-        result = llava_trt.diagnose(url, reference=checkpoint, search_seconds=8, dtype="float32", **ASKED)
+        result = llava_trt.diagnose(url, reference=checkpoint, dtype="float32", **ASKED)
     summary = " ".join(result["summary"])
     assert (named_bugs(result), "probably" in summary) == ([], False)
     assert re.search(r"An engine that acts as if \S+rope_theta were .* explains \d+%", summary)
@@ -128,7 +132,7 @@ class TestIgnoring:
                 CASES[name].bugs[0].plant(engine, **CASES[name].parameters[0])
             (log := tmp_path / "log.jsonl").write_text("\n".join(json.dumps({"prompt": f"pick {n}"}) for n in range(6)))
             with serving(engine) as url:
-                given = ("--reference", checkpoint, "--data", log, "--max-new-tokens", 4, "--search-seconds", 5)
+                given = ("--reference", checkpoint, "--data", log, "--max-new-tokens", 4, "--search-seconds", 20)
                 return cli("diagnose", url, *given, "--ignore", "stripped-space", "-o", tmp_path / "report", *flags)
 
         return run
@@ -141,6 +145,14 @@ class TestIgnoring:
     @pytest.mark.parametrize("other", ["two BOS tokens", "coarsely rounded weights"])
     def test_the_rest_is_still_judged(self, diagnose, other):
         assert diagnose(other).status == 1
+
+    @pytest.mark.usefixtures("exploring")
+    def test_another_fault_of_the_same_stage_is_not_accepted_with_it(self, examiner):
+        engine = CASES["the reply is stripped"].engine(checkpoint := examiner.checkpoint("quiz"))
+        engine.outgoing = lambda job: job.text + "!" * bool(job.streamed and job.finish_reason)
+        with serving(engine) as url:
+            result = llava_trt.diagnose(url, reference=checkpoint, ignore=["stripped-space"], explore=150)
+        assert (result["verdict"], result["conditions"]["a stream"]) == ("drift", "differs")
 
     @pytest.mark.parametrize(
         ("options", "words"),

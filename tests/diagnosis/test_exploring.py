@@ -90,7 +90,8 @@ def test_a_fault_that_the_data_never_triggers_says_so_and_breaks_no_budget(bugs,
         assert cli("diagnose", url, *flags, "-o", tmp_path / "gate", "--allow-flips", 0, "--explore", 60).status == 0
         assert cli("diagnose", url, *flags, "-o", tmp_path / "none", "--explore", 0).status == 0
         again = llava_trt.diagnose(url, recheck=tmp_path / "report")
-    assert again["recheck"][0]["now"] == "still there"
+        unasked = llava_trt.diagnose(url, recheck=tmp_path / "report", explore=0)
+    assert (again["recheck"][0]["now"], unasked["recheck"][0]["now"]) == ("still there", "unclear")
     assert len(again["conditions"]) < 8
     with serving(Engine(checkpoint)) as url:
         assert llava_trt.diagnose(url, recheck=tmp_path / "report")["recheck"][0]["now"] == "gone"
@@ -162,7 +163,22 @@ def test_a_setting_that_is_refused_is_no_finding(checkpoint, monkeypatch):
     assert not result["causes"]
 
 
-def test_a_logged_stop_string_is_honoured_and_an_engine_that_ignores_it_changes_answers(checkpoint, tmp_path):
+@pytest.mark.parametrize(
+    ("fault", "gap"), [("empty", "empty replies"), ("crashes", "one picture, on which"), ("few", "any condition of")]
+)
+def test_with_no_reference_a_run_that_showed_little_is_no_pass(checkpoint, fault, gap):
+    engine = Engine(checkpoint)
+    engine.text = lambda reply: "" if fault == "empty" else " ".join(f"w{token}" for token in reply)
+    if fault == "crashes":
+        engine.features = lambda _: 1 / 0
+    with serving(engine) as url:
+        result = llava_trt.diagnose(url, retries=0, explore=12 if fault == "few" else None)
+    assert result["verdict"] == "inconclusive"
+    assert any(gap in line for line in result["not_checked"])
+
+
+@pytest.mark.parametrize("logprobs", [True, False])
+def test_a_logged_stop_string_is_honoured_and_an_engine_that_ignores_it_changes_answers(checkpoint, tmp_path, logprobs):
     with serving(Engine(checkpoint)) as url:
         text = ask(url, messages=[{"role": "user", "content": "Hello there"}], max_tokens=24)[0]
         stop = next(letter for letter in text[2:] if letter != "\ufffd" and letter.strip() and text.index(letter) > 1)
@@ -172,7 +188,7 @@ def test_a_logged_stop_string_is_honoured_and_an_engine_that_ignores_it_changes_
     assert not any("set aside" in line for line in healthy["summary"])
     engine = Engine(checkpoint)
     engine.outgoing = lambda job: engine.text(job.reply) if job.finish_reason else ""
-    with serving(engine) as url:
+    with serving(engine, logprobs) as url:
         faulty = llava_trt.diagnose(url, log, reference=checkpoint, explore=0, allow_flips=0)
     assert (faulty["verdict"], faulty["gate"]["passed"], faulty["unexplained"]) == ("drift", False, 0)
     assert "detokenize" in faulty["causes"][0]["stages"]

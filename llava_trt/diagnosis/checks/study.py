@@ -80,8 +80,8 @@ class Study(Meeting):
     rows_differ: bool
     """Some row's answer, inputs or likeliest logits are not the reference's."""
     lacking: list[tuple[str, str, bool]] = field(default_factory=list)
-    triggers: list[Probe] = field(default_factory=list)
-    """The failing requests that exploring has found."""
+    triggers: dict[str, Probe] = field(default_factory=dict)
+    """The failing requests that exploring has found, by condition."""
     ignored: Sequence[str] = ()
     claimed: set[int] = field(default_factory=set)
     """The places in `found.checks` of the findings of those checks that have ended."""

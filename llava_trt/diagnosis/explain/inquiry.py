@@ -80,7 +80,7 @@ class Inquiry:
         ):
             for probe in probes.disguises(self.study.subject.drops_alpha):
                 self._ask(probe)
-        for probe in () if self._unsolved else self.study.triggers:
+        for probe in () if self._unsolved else self.study.triggers.values():
             self._ask(probe)
 
     def ladder(self) -> Iterator[probes.Probe]:

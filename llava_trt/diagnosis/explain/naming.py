@@ -83,7 +83,17 @@ def _search(observer: Observer, rows: list[Case], seconds: float) -> dict[str, s
         one for one in proof.changes if one.entry.name in study.ignored and one.entry.name in proof.needed
     ):
         study.found.search.accepted = _accept(observer, accepted, rows)
+    if bugs:
+        study.found.search.conditions = _reproduced_conditions(observer, accepted or proof.changes)
     return handout(inquiry, proof, bugs) if bugs else {}
+
+
+def _reproduced_conditions(observer: Observer, changes: Changes) -> list[str]:
+    def holds(case: Case) -> bool:
+        clues = clues_in(observer.observe(case), "file")
+        return bool(clues) and all(observer.changed.miss(changes, clue).passes for clue in clues)
+
+    return [name for name, probe in observer.study.triggers.items() if holds(probe.case(0))]
 
 
 def _near_misses(inquiry: Inquiry, proof: Proof) -> list[str]:

@@ -122,4 +122,5 @@ def _read(raw: Mapping[str, Any], answer: Answer | None) -> Reply:
             key = f":{ids[at]}" if at < len(ids) else ""
             steps.append(Step(key, chosen, [(key * (one == chosen), one) for one in sorted(listed, reverse=True)]))
     text = (raw.get("reasoning") or "") + raw["text"] if "steps" in raw or not answer else answer.text
-    return Reply(text, raw.get("finish"), raw.get("prompt_tokens"), raw.get("reply_tokens") or len(ids) or None, steps)
+    written = raw.get("reply_tokens") or len(ids) or None
+    return Reply(text, raw.get("finish"), raw.get("prompt_tokens"), written, steps, bool(raw.get("reasoning")))

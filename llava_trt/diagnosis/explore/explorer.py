@@ -33,6 +33,7 @@ FALSE_ALARM_RATE = 0.01
 """For all conditions together."""
 MOST_VERSIONS, MOST_BLANKS = 6, 3
 """Of one condition's request: in all, and while each shows nothing either way."""
+TEMPLATE_TOKENS = 24
 _BASES = (TEXT, PICTURE)
 _NO_TURN = "the limit on requests was reached"
 
@@ -50,7 +51,8 @@ class Explorer:
         if only is not None:
             wanted = {*only, *_BASES, *(parent for name in only for parent in self._ancestors(name))} if only else ()
             self._every = {name: one for name, one in self._every.items() if name in wanted}
-        self.triggers: list[Probe] = []
+        self._numbers = count(1)
+        self.triggers: dict[str, Probe] = {}
         """Those that a change to the reference could reproduce."""
         self._tried: dict[str, Tried] = {}
         self._sound_below = math.inf
@@ -80,6 +82,8 @@ class Explorer:
             self._found.degenerate = [name for name, text in self._greedy_texts.items() if is_degenerate(text)]
             if 2 * sum("\ufffd" in text[:-1] for text in self._greedy_texts.values()) > len(self._greedy_texts):
                 self._found.skip("whether the model itself writes the broken characters in most replies", True)
+            if self._greedy_texts and not "".join(self._greedy_texts.values()).strip():
+                self._found.skip("whether the model itself gives nothing but empty replies", True)
 
     def cut_down(self, failing: Trial, tried: Tried) -> None:
         condition, versions = failing.condition, self._versions(failing.condition, MOST_VERSIONS)
@@ -93,14 +97,14 @@ class Explorer:
             failing.ruling or not condition.twin or failing.span == ("image",)
         ):
             request = replace(failing.request, max_tokens=SEARCH_TOKENS)
-            self.triggers.append(Probe("file", make=lambda version: replace(request, version=version).case()))
+            self.triggers[condition.name] = Probe("file", make=lambda version: replace(request, version=version).case())
         if takes_turns := bool(failing.ruling and self._oracle and self._oracle.takes_turns):
             self._found.note("A failing request was not shrunk, as the two sides do not fit in memory together.")
         shrunk = shrink(failing, None if takes_turns else attempt, self._length)
         if shrunk.edge and condition.aim and condition.rule is rules.grows:
             self._sound_below = min(self._sound_below, shrunk.edge[1])
         tried.span, tried.detail = shrunk.failing.span, shrunk.failing.evidence
-        tried.trigger, files = hand_out(shrunk, self.bench.asker, 1 + sum(name.endswith(".py") for name in self.files))
+        tried.trigger, files = hand_out(shrunk, self.bench.asker, next(self._numbers))
         self.files |= files
 
     def _ancestors(self, name: str) -> set[str]:
@@ -142,7 +146,7 @@ class Explorer:
             tokens = self._oracle and self._oracle.tokens(request)
             if self._oracle and tokens is None and not (condition.rule and not condition.spare):
                 reason = "the reference does not take it, or cannot run here"
-            elif tokens and len(tokens) + min(request.max_tokens, 8) > (self._limit or math.inf):
+            elif (len(tokens) if tokens else self._guessed(condition)) + request.max_tokens > (self._limit or math.inf):
                 reason = "it is longer than the engine's limit"
             elif tokens and len(tokens) >= self._sound_below:
                 reason = "any prompt of its length differs"
@@ -150,6 +154,13 @@ class Explorer:
             return request
         self._note(condition, "not tried", reason)
         return None
+
+    def _guessed(self, condition: Condition) -> int:
+        """The tokens of its longest prompt, where there is no tokenizer to count them."""
+        if condition.aim:
+            return condition.aim[1]
+        texts = (one.case().row.question for one in (condition.request, *condition.beside))
+        return max(len(text) for text in texts) // 2 + TEMPLATE_TOKENS
 
     def _obstacle(self, condition: Condition) -> str | None:
         subject, request, bench = self._subject, condition.request, self.bench

@@ -54,7 +54,7 @@ def attempt(url: str, body: dict[str, Any], check: dict[str, Any]) -> Pair:
         replies = [pool.submit(ask, url, one, 0.03 * at) for at, one in enumerate(bodies)]
     reply = replies[len(beside[:1])].result()
     if expected := check["expected"]:
-        other = Reply(*expected)._replace(steps=[Step(*step) for step in expected[-1]])
+        other = Reply(*expected)._replace(steps=[Step(*step) for step in expected[4]])
     return Pair(body, reply, other or (ask(url, twin) if twin else reply), check["noise"])
 
 

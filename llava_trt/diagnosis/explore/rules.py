@@ -29,6 +29,8 @@ class Reply(NamedTuple):
     prompt_tokens: int | None
     reply_tokens: int | None
     steps: list[Step]
+    reasons: bool = False
+    """The text starts with reasoning, to which a server need not apply stop strings."""
 
 
 class Pair(NamedTuple):
@@ -135,6 +137,8 @@ def keeps_limit(pair: Pair) -> Judgement:
 
 def stops(pair: Pair) -> Judgement:
     reply, whole = pair.reply, pair.other.text
+    if pair.other.reasons and pair.body.get("stop"):
+        return None
     found = [(whole.index(stop), stop) for stop in pair.body.get("stop", ()) if stop in whole]
     end, stop = min(found, default=(len(whole), None))
     if words(reply) == (wanted := words(reply._replace(text=whole[:end]))):

@@ -1,5 +1,6 @@
 """Exploring, as the last step of a diagnosis or as the whole of one that has no reference."""
 
+import math
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -7,7 +8,7 @@ from dataclasses import replace
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.explore import rules
 from llava_trt.diagnosis.explore.asking import Asker, Refused, Spent
-from llava_trt.diagnosis.explore.conditions import TEXT, Condition
+from llava_trt.diagnosis.explore.conditions import PICTURE, TEXT, Condition
 from llava_trt.diagnosis.explore.explorer import Explorer
 from llava_trt.diagnosis.explore.oracle import Oracle
 from llava_trt.diagnosis.explore.requests import Request
@@ -20,7 +21,7 @@ from llava_trt.diagnosis.verdict import judge
 from llava_trt.numerics.floor import FAULT_MULTIPLE
 from llava_trt.progress import progress
 from llava_trt.requests.cases import Case
-from llava_trt.wording import place
+from llava_trt.wording import listed, place
 
 MOST_REQUESTS, MOST_IN_A_SWEEP = 400, 2000
 AS_LOGGED = "your requests' stop strings and streams"
@@ -42,9 +43,14 @@ def explore_alone(
     explorer = Explorer(Bench(Asker(subject, None, most_requests(settings)), None, noise), found, settings.sweep, only)
     explorer.run()
     _close(explorer, found, only)
-    if not any(one.status in ("agrees", "differs") for one in found.conditions):
-        error = next((one.detail for one in found.conditions if one.name == TEXT and one.status == "refused"), None)
-        found.skip(f"anything, as {f'the engine refused ({error})' if error else 'no condition was tried'}", True)
+    by_name = {one.name: one for one in found.conditions}
+    for base in filter(None, map(by_name.get, (TEXT, PICTURE))):  # A model without a tower refuses a picture.
+        if base.status == "refused" and (base.name == TEXT or not base.detail.startswith("HTTP 4")):
+            found.skip(f"{base.name}, on which the engine failed ({base.detail})", essential=True)
+    judged = {one.family for one in found.conditions if one.status in ("agrees", "differs")}
+    wanted = ["length", "state", "reply", *["picture"] * (PICTURE in by_name and by_name[PICTURE].status != "refused")]
+    if only is None and (missing := [family for family in wanted if family not in judged]):
+        found.skip(f"any condition of {listed(missing, joiner='or')} (the report's table says why)", essential=True)
     found.skip("whether it answers as transformers does, which needs --reference")
     return explorer.files
 
@@ -54,22 +60,24 @@ def explore(study: Study, settings: DiagnoseOptions, only: Collection[str] | Non
     subject, found, most = study.subject.subject, study.found, most_requests(settings)
     logged = [case for case, said in study.answers.items() if (case.stop or case.stream) and not said.error]
     if "requests" not in subject.takes or not (most or logged):
+        _doubt_what_was_not_repeated(found, only)
         return {}
     noise = max(study.floors.top_deviation.value, _ROUNDED_ACTIVATIONS * subject.rounds_activations)
     if found.blames("language", "prefill", "decode"):  # Its rounding need not be the reference's.
         noise = max(noise, _ROUNDING[study.floors.precision.dtype])
-    bench = Bench(Asker(subject, study.subject, most + 3 * len(logged)), Oracle(study), noise)
+    bench = Bench(Asker(subject, study.subject, math.inf), Oracle(study), noise)
     explorer = Explorer(bench, found, settings.sweep, only if most else ())
+    failing = None
     with suppress(Spent):
-        _as_logged(study, explorer, logged)
-    bench.asker.most = bench.asker.sent + most
-    before = bench.asker.sent
+        failing = _as_logged(study, bench, logged)
+    bench.asker.sent, bench.asker.most = 0, most  # Those were the user's.
+    if failing:
+        explorer.cut_down(*failing)
     if most:
         explorer.run()
         with suppress(Spent, Refused):
             _shrink_a_flip(study, explorer)
     _close(explorer, found, only)
-    found.explored -= before
     study.triggers = explorer.triggers
     return explorer.files
 
@@ -79,53 +87,50 @@ def _close(explorer: Explorer, found: Measurements, only: Collection[str] | None
     if outage := explorer.bench.asker.outage:
         found.lapsed = True
         found.skip(f"the rest of the conditions, as the engine stopped answering ({outage})", essential=True)
-    for one in found.conditions:
-        if one.name in (only or ()) and one.status in ("refused", "not tried") and not one.general:
-            found.skip(f"{one.name}, which differed before ({one.detail})", essential=True)
+    _doubt_what_was_not_repeated(found, only)
 
 
-def _as_logged(study: Study, explorer: Explorer, cases: list[Case]) -> None:
-    """Each reply must be the engine's own whole one, cut at the first stop string."""
-    found, takes, failed, refusal = study.found, study.subject.takes, list[tuple[Case, Trial]](), ""
+def _doubt_what_was_not_repeated(found: Measurements, only: Collection[str] | None) -> None:
+    judged = {one.name for one in found.conditions if one.status in ("agrees", "differs")}
+    for name in (name for name in only or () if name not in judged):
+        found.skip(f"{name}, which differed before and could not be tried now", essential=True)
+
+
+def _as_logged(study: Study, bench: Bench, cases: list[Case]) -> tuple[Trial, Tried] | None:
+    """Each reply must be the engine's own whole one, cut at the first stop string. Gives one that surely is not."""
+    found, takes, failed, refusal = study.found, study.subject.takes, list[tuple[Case, str, Trial]](), ""
     condition = Condition(AS_LOGGED, "your data", ("detokenize", "sampling"), Request(()), rule=rules.stops)
     condition = replace(condition, twin=lambda request: replace(request, settings={}))
+    if cases and "settings" not in takes:
+        found.skip(f"{AS_LOGGED}, which the engine cannot be asked for")
     if not cases or "settings" not in takes:
-        return found.skip(f"{AS_LOGGED}, which the engine cannot be asked for") if cases else None
+        return None
     with progress("Asking with each request's stop strings and stream", len(cases)) as advance:
         for case in cases:
             settings = {"stop": list(case.stop) or None, "stream": (case.stream and "streams" in takes) or None}
             request = Request.of(case, study.baseline.budget(case)).setting(**settings)
             try:
-                text = explorer.bench.asker.ask(request).reply.text if request.settings else None
+                text = bench.asker.ask(request).reply.text if request.settings else None
                 if text is not None and text.strip() != case.stopped(study.answers[case].text).strip():
-                    failed += [(case, trial) for trial in [explorer.bench.run(condition, request)] if trial.fails]
+                    failed += [(case, text, trial) for trial in [bench.run(condition, request)] if trial.fails]
             except Refused as error:
                 refusal = str(error)
             advance(1)
-    # Without odds, a close call may have tipped one reply. It does not leave a stop string in the text.
-    sure = [
-        (case, trial)
-        for case, trial in failed
-        if trial.heard and ((trial.multiple or 0) > FAULT_MULTIPLE or _cut_otherwise(trial))
-    ]
-    status = "differs" if sure else "refused" if refusal else "agrees"
-    found.conditions.append(tried := Tried(name=AS_LOGGED, family="your data", status=status, detail=refusal))
+    # A close call may tip one reply. It does not give the same wrong text twice, with a right one between.
+    sure = [trial for _, text, trial in failed if trial.heard and trial.heard.reply.text == text]
+    tried = Tried(name=AS_LOGGED, family="your data", status="refused" if refusal else "agrees", detail=refusal)
+    found.conditions.append(tried)
     if refusal:
-        found.skip(f"some of {AS_LOGGED}, as the engine refused ({refusal})")
-    for case, trial in sure:
-        if trial.heard and all(flip.index != case.index for flip in found.flips):
-            texts = {"reference": case.stopped(study.baseline.answers[case].text), "engine": trial.heard.reply.text}
-            sides = {side: Said(text=text, choice=case.choice(text)) for side, text in texts.items()}
+        found.skip(f"some of {AS_LOGGED}, as the engine refused ({refusal})", essential=True)
+    for case, text, trial in failed:
+        tried.status, tried.settled, tried.span, tried.detail = "differs", bool(sure), trial.span, trial.evidence
+        tried.rows.append(case.index)
+        if all(flip.index != case.index for flip in found.flips):
+            texts = {"reference": case.stopped(study.baseline.answers[case].text), "engine": text}
+            sides = {side: Said(text=said, choice=case.choice(said)) for side, said in texts.items()}
             about = {"question": case.row.question, "options": case.row.options, "answer": case.row.answer}
             found.flips.append(Flip.model_validate({"index": case.index, "margin": None, **about, **sides}))
-            tried.rows.append(case.index)
-    if sure:
-        explorer.cut_down(sure[0][1], tried)
-    return None
-
-
-def _cut_otherwise(trial: Trial) -> bool:
-    return bool(trial.heard and trial.twin and rules.words(trial.twin.reply).startswith(rules.words(trial.heard.reply)))
+    return (sure[0], tried) if sure else None
 
 
 def _shrink_a_flip(study: Study, explorer: Explorer) -> None:

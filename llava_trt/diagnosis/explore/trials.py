@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from llava_trt.diagnosis.explore import rules, sampling_rules
-from llava_trt.diagnosis.explore.asking import Asker, Heard
+from llava_trt.diagnosis.explore.asking import Asker, Heard, Refused, Spent
 from llava_trt.diagnosis.explore.conditions import Condition
 from llava_trt.diagnosis.explore.oracle import Oracle, Ruling
 from llava_trt.diagnosis.explore.requests import Request
@@ -122,7 +122,10 @@ class Bench:
             return found and (min(found[0], rules.LIKELY), found[1])  # Text may have been read as other tokens.
         found = rule(pair)
         if condition.tolerated and found and found[0] > NOISE_MULTIPLE:
-            near = self.asker.ask(condition.tolerated(trial.request)).reply
+            try:
+                near = self.asker.ask(condition.tolerated(trial.request)).reply
+            except (Refused, Spent):
+                return min(found[0], rules.LIKELY), found[1]
             if (gap := rules.odds_gap(near, twin.reply)) is None:
                 return None
             trial.noise = max(trial.noise, gap)

@@ -160,8 +160,8 @@ def _token_joints(scene: Scene) -> Iterator[Parameters]:
     if ours[1] in added:
         yield {"left": ("",), "old": pieces(ours[1:2]), "right": (), "new": ()}
     if scene.files and (start := run.tokenizer.bos_token):  # A prompt with a picture often takes another route.
-        for old, new in (((), (start,)), ((start,), ())):
-            yield {"left": ("",), "old": old, "right": (), "new": new, "pictured": True}
+        yield {"left": ("",), "old": (), "right": (), "new": (start,), "pictured": True}
+        yield {"left": ("",), "old": (start,), "right": (), "new": (), "pictured": True}
     joints: list[tuple[tuple[str, ...], tuple[str, ...]]] = []
     for at, (left, right) in enumerate(pairwise(ours)):
         if left == EDGE:
