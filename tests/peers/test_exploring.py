@@ -67,17 +67,18 @@ def drawing(size=(256, 64)):
     return image
 
 
-def ignores_a_transparent_colour(peer):
+def reading_of_transparency(peer):
+    """Whether a transparent colour is ignored, and whether an alpha channel that says the same is."""
     image = drawing()
     with_alpha = image.convert("RGBA")
     with_alpha.paste((10, 200, 90, 0), (0, 0, 128, 64))
-    keyed = peer.odds_for(image, transparency=(10, 200, 90)).expected
-    return keyed == peer.odds_for(image) and keyed != peer.odds_for(with_alpha)
+    opaque = peer.odds_for(image).expected
+    return opaque == peer.odds_for(image, transparency=(10, 200, 90)), opaque == peer.odds_for(with_alpha)
 
 
 def test_vllm_ignores_a_transparent_colour(start, monkeypatch):
     peer, name = start("vllm"), "a PNG file's transparent colour"
-    assert ignores_a_transparent_colour(peer)
+    assert reading_of_transparency(peer) == (True, False)
     assert peer.differing(monkeypatch, name, "top_p", "a stop string") == {name: "differs"}
 
 
@@ -88,9 +89,10 @@ def test_llama_server_ignores_exif_and_samples_otherwise(start, monkeypatch):
 
     assert peer.text(repetition_penalty=2) == peer.text() != peer.text(repeat_penalty=2)
 
-    # No token of the reply has come yet, so only the prompt's can be penalised.
-    repeating = {"content": "Repeat after me: Paris Paris Paris Paris Paris Paris Paris Paris", "tokens": 1}
-    assert peer.text(**repeating, frequency_penalty=2) != peer.text(**repeating)
+    # Its likeliest token loses, though only the prompt has had that token.
+    steps = peer.steps("Say this again: the old town keeps the old bread in the old house.", frequency_penalty=2)
+    chosen = [step["token"] for step in steps]
+    assert any(step["top_logprobs"][0]["token"] not in chosen[: at + 1] for at, step in enumerate(steps))
 
     def is_beyond_the_nucleus(step):
         weights = [math.exp(one["logprob"] / 0.5) for one in step["top_logprobs"]]
@@ -120,14 +122,14 @@ def test_transformers_serve_ignores_the_temperature_and_fails_on_a_stop_string(s
 
 
 @pytest.mark.skipif(not (real_servers.MLX_VLM / "installed").exists(), reason="mlx-vlm needs micromamba to install")
-def test_mlx_vlm_ignores_stop_and_min_p_and_a_transparent_colour_and_samples_alike(start, monkeypatch):
+def test_mlx_vlm_ignores_stop_and_min_p_and_samples_alike_and_reads_transparency_in_two_ways(start, monkeypatch):
     peer = start("mlx-vlm")
     whole = peer.text(tokens=8)
     assert peer.text(tokens=8, stop=[whole.split()[2]]) == whole
     assert peer.text(tokens=12, temperature=1.5) == peer.text(tokens=12, temperature=1.5) != peer.text(tokens=12)
     sampled = peer.steps(tokens=12, temperature=1, min_p=0.9, seed=1)
     assert any(step["logprob"] < step["top_logprobs"][0]["logprob"] - 1 for step in sampled)
-    assert ignores_a_transparent_colour(peer)
+    assert reading_of_transparency(peer) == (False, True)
 
     names = "a stop string", "min_p", "no seed", "a PNG file's transparent colour"
     assert peer.differing(monkeypatch, *names) == dict.fromkeys(names, "differs")

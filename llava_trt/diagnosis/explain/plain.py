@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
+from transformers.initialization import no_init_weights
 
 Turns = Sequence[tuple[str, Sequence[str | bytes]]]
 """Each role with its texts and image files."""
@@ -316,7 +317,7 @@ def _attributes(kind: Any, config: Any) -> dict[tuple[str, str], Any] | Exceptio
         return torch.nn.Parameter(weight.to("meta"), requires_grad=False)
 
     try:
-        with torch.nn.modules.module.register_module_parameter_registration_hook(weightless):
+        with torch.nn.modules.module.register_module_parameter_registration_hook(weightless), no_init_weights():
             model = kind(config)
     except Exception as error:
         return error
