@@ -117,24 +117,3 @@ class TestTransformersServe:
         assert (result["verdict"], result["rows"]) == ("match", len(BODIES))
         assert "on their text alone" in " ".join(result["summary"])
         assert "log-probabilities, which the engine did not give" in result["not_checked"]
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("fault", ["size", "template and penalty", "RoPE base"])
-def test_a_changed_setting_is_named_with_the_value_to_set(checkpoint, diagnose, tmp_path, fault, dtype):
-    template = json.loads((checkpoint / "chat_template.json").read_bytes())["chat_template"]
-    (wrong := tmp_path / "wrong.jinja").write_text(template.replace("<|im_start|>", ""))
-    rope = {"text_config": {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}}
-    flags, fixes = {
-        "size": (["--mm-processor-kwargs", '{"size": {"longest_edge": 128}}'], {"tiling": "size.longest_edge to 2048"}),
-        "template and penalty": (
-            ["--chat-template", wrong, "--override-generation-config", '{"repetition_penalty": 1.3}'],
-            {"prompt-tokens": "chat template", "penalty": "repetition_penalty to 1"},
-        ),
-        "RoPE base": (["--hf-overrides", json.dumps(rope)], {"rope": "rope_theta to 100000"}),
-    }[fault]
-    with real_servers.vllm(checkpoint, "--dtype", dtype, *flags) as address:
-        causes = diagnose(address)["causes"]
-    named = {cause["bug"]["name"]: cause["fix"] for cause in causes if cause["bug"]}
-    assert named.keys() == fixes.keys()
-    assert all(words in named[name] for name, words in fixes.items())

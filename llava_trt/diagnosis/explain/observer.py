@@ -72,12 +72,13 @@ class Observer:
 
     @cached_property
     def entries(self) -> list[Entry]:
-        """Where the logits are in view, a stage that was seen to agree cannot hold the bug."""
+        """A stage whose values were seen to agree cannot hold the bug."""
         with self._start() as run:
             entries = [*ENTRIES, *derived_entries(run)]
-        if "logits" not in self.study.subject.shows:
-            return entries
-        statuses = judge(self.study.found).stages
+        statuses, shows = judge(self.study.found).stages, self.study.subject.shows
+        if "logits" not in shows:
+            same_ids = "input_ids" in shows and statuses["prompt"] == "agrees"
+            return [one for one in entries if not (same_ids and one.stages == ("prompt",))]
         # Those entries change only the odds that a server reports.
         entries = [one for one in entries if not (one.stages == ("sampling",) and one.level == "words")]
         return [one for one in entries if any(statuses[stage] != "agrees" for stage in one.stages)]
