@@ -73,8 +73,9 @@ def run_served(bench: Bench, subject: Subject) -> dict[str, Any]:
     if not isinstance(model, Model):
         model = wrap_transformers(model, None, str(subject.reference), LoadOptions())
     dtypes = {"dtype": model.settings.dtype, "embeds_dtype": model.pipeline.embeds_dtype}
+    exploring = {"explore": 100} if subject.keywords.get("sweep") else {}  # Only that tries a server's lengths.
     with stand_in_server("openai", model) as url:
-        return bench.diagnose(Subject(url, subject.reference, subject.keywords | dtypes))
+        return bench.diagnose(Subject(url, subject.reference, subject.keywords | dtypes | exploring))
 
 
 def served_mark(fault: Fault, result: dict[str, Any]) -> str:

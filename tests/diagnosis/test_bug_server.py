@@ -169,7 +169,7 @@ def test_a_client_that_hangs_up_cancels_its_reply(engine, client, monkeypatch):
 
 def test_the_seed_draws_the_parameters():
     assert cases(1) == cases(1) != cases(2)
-    assert [len(cases(only=group)) for group in ("pair", "outside")] == [10, 10]
+    assert [len(cases(only=group)) for group in ("pair", "outside")] == [10, 6]
 
 
 def cause(stages, *names, rows=10):

@@ -131,7 +131,7 @@ def test_another_format_of_the_same_model_is_no_alarm(bench, questions):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((), "either a benchmark with --data, or one prompt"),
+        (("--limit", 2), "--limit needs requests of yours"),
         (("--prompt", "hi", "--data", "x.tsv"), "either a benchmark"),
         (("--prompt", "hi", "--limit", 3), "--limit applies to a benchmark"),
         (("--data", "x.tsv", "--image", "x.png"), "--image belongs to --prompt"),

@@ -157,7 +157,7 @@ def test_each_setting_is_honoured_or_named(diagnose):
         {**OLLAMA, "options": {"num_predict": 2, "num_ctx": 9}},
         {"messages": [{**user({**image(url(CAT)), "max_pixels": 9}), "name": "Ann"}]},
     ]
-    names = "stream truncate_prompt_tokens add_generation_prompt brand_new text.format options.num_ctx name"
+    names = "truncate_prompt_tokens add_generation_prompt brand_new text.format options.num_ctx name"
     expected = ", ".join(f"{name} (in 1)" for name in names.split()) + " and max_pixels (in 1)."
     assert f"set aside: {expected}" in " ".join(diagnose(rows).out.split())
 

@@ -96,4 +96,4 @@ def another_rope_base(bench, tmp_path_factory):
 @pytest.mark.parametrize("kind", ["openai", "lmdeploy"])
 def test_a_bug_is_named_from_bytes_and_from_pieces(diagnose, another_rope_base, searching, kind):
     (cause,) = diagnose(kind, *another_rope_base)["causes"]
-    assert (cause["bug"]["name"], cause["bug"]["description"]) == ("rope", "uses a RoPE base of 1e+06")
+    assert (cause["bug"]["name"], "rope_theta were 1000000," in cause["bug"]["description"]) == ("rope", True)

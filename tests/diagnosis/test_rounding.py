@@ -100,9 +100,8 @@ def cut_short(engine):
 
 def garble_some(engine):
     """After the right letter, on prompts that are not the first to be looked into."""
-    prepare, text, asked = engine.prepare, engine.text, []
-    engine.prepare = lambda messages, *rest: asked.append(str(messages)) or prepare(messages, *rest)
-    engine.text = lambda reply: text(reply) + ". lorem dolor" * ("is this a cat" in asked[-1])
+    text = engine.text
+    engine.text = lambda reply: text(reply) + ". lorem dolor" * ("is this a cat" in str(engine.job.messages))
 
 
 @pytest.mark.parametrize(("model", "spoil"), [("llava", cut_short), ("quiz", garble_some)])

@@ -33,7 +33,7 @@ def test_a_healthy_server_matches_as_far_as_it_shows(cli, bench, questions, tmp_
         arguments = ("diagnose", server.url, "--data", questions, "--limit", 2, "--max-new-tokens", 4, "-o", tmp_path)
         outcome = cli(*arguments, "--reference", bench.checkpoint(), "--json")
         page = (tmp_path / "report.html").read_text()
-        assert "Name that with --reference" in cli(*arguments).err
+        assert "Name the checkpoint with --reference" in cli(*arguments).err
         assert "cannot apply to a URL" in cli(*arguments, "--reference", bench.checkpoint(), "--weights", "int4").err
 
     assert (outcome.status, outcome.json["verdict"]) == (0, "match")

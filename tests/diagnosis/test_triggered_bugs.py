@@ -6,9 +6,9 @@ from eval.bug_bench import BugBench
 from eval.bug_server import serving
 from eval.triggered_bugs import TRIGGERED, make_engine
 from eval.triggered_bugs.client import ask, user
+from llava_trt.diagnosis.stages import STAGES
 from tests.support import tiny
 
-STAGES = {"prompt", "preprocess", "vision", "projector", "splice", "prefill", "decode", "sampling", "detokenize"}
 ORDINARY = [user(tiny.picture(7), "describe this image"), user(tiny.picture(8), "what is this")]
 
 
@@ -19,7 +19,7 @@ def bug_bench(tmp_path_factory):
 
 def test_each_report_has_one_bug_with_known_stages():
     assert len({bug.title for bug in TRIGGERED}) == len({bug.source for bug in TRIGGERED}) == len(TRIGGERED) == 28
-    assert all(bug.stages and bug.stages <= STAGES for bug in TRIGGERED)
+    assert all(bug.stages and bug.stages <= set(STAGES) for bug in TRIGGERED)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -20,7 +20,9 @@ def flip(margin):
 
 
 def measured(*checks, **fields):
-    return Measurements(model="", engine="", reference="", rows=9, logit_noise=0.1, checks=list(checks), **fields)
+    return Measurements(
+        model="", engine="", reference="checkpoint", rows=9, logit_noise=0.1, checks=list(checks), **fields
+    )
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def look(observer: Observer) -> None:
         choosing, fresh, whole = (
             _Regression(observer.changed, some) for some in (observations[::2], observations[1::2], observations)
         )
-        slopes = {nudge: choosing.slope(nudge.change())[0] for nudge in _nudges(observer.entries)}
+        slopes = {nudge: choosing.slope(nudge.change())[0] for nudge in _nudges(observer.every_entry)}
         fitted = {nudge: nudge.change(slope, 3) for nudge, slope in slopes.items() if abs(slope) > LEAST_SLOPE}
         nudge = min(fitted, key=lambda nudge: choosing.left((fitted[nudge],)).sum(), default=None)
         slope, error = fresh.slope(nudge.change(np.sign(slopes[nudge]))) if nudge else (0, np.inf)

@@ -71,11 +71,14 @@ class Observer:
         """How many requests of our own the subject was sent."""
 
     @cached_property
+    def every_entry(self) -> list[Entry]:
+        with self._start() as run:
+            return [*ENTRIES, *derived_entries(run)]
+
+    @property
     def entries(self) -> list[Entry]:
         """A stage whose values were seen to agree cannot hold the bug."""
-        with self._start() as run:
-            entries = [*ENTRIES, *derived_entries(run)]
-        statuses, shows = judge(self.study.found).stages, self.study.subject.shows
+        entries, statuses, shows = self.every_entry, judge(self.study.found).stages, self.study.subject.shows
         if "logits" not in shows:
             same_ids = "input_ids" in shows and statuses["prompt"] == "agrees"
             return [one for one in entries if not (same_ids and one.stages == ("prompt",))]

@@ -188,6 +188,8 @@ def varies(pair: Pair) -> Judgement:
     reply = pair.reply
     if reply.text != pair.other.text:
         return 0.0, ""
+    if not words(reply):
+        return None
     evidence, surprise = "it samples the very same reply twice", -sum(step.logprob for step in reply.steps)
     if reply.steps and math.isfinite(surprise):
         return (CERTAIN, evidence) if surprise > 20 else (LIKELY, evidence) if surprise > 8 else None

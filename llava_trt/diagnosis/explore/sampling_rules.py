@@ -54,7 +54,11 @@ def penalises(pair: Pair) -> Judgement:
         is_known(step.key) and step.key in keys[:at] and len(step.top) > 1 and step.top[0][1] - step.top[1][1] < 1
         for at, step in enumerate(pair.other.steps)
     )
-    return (LIKELY, "the penalty changes nothing, though the reply repeats itself") if close > 1 else None
+    return (
+        (LIKELY, "the penalty changes nothing, though the reply repeats itself")
+        if close > 1 and pair.reply.text
+        else None
+    )
 
 
 def kept(step: Step, body: dict[str, Any], slack: float) -> int | None:

@@ -37,7 +37,7 @@ _KNOWN: dict[str, tuple[str | None, list[Any]]] = {
     r"split|crop_to_patches|pan_and_scan|longest_edge|_pixels|_tiles|_patches$": ("tiling", []),
     r"^(size|crop_size|do_pad|do_center_crop|do_resize)": ("resize-geometry", []),
 }
-_SIDES = [224, 256, 336, 384, 448, 512, 768, 1024, 1536, 2048, 2560, 3072]
+_SIDES = [128, 224, 256, 336, 384, 448, 512, 768, 1024, 1536, 2048, 2560, 3072]
 _IMAGE_TOKENS = [4, 16, 64, 128, 256, 512, 768, 1024, 1280, 2048, 4096]
 
 
@@ -86,6 +86,8 @@ def entries(run: Run) -> Iterator[Entry]:
         defaults = dict(_flat(_default(processor)))
         for key, own in _flat(json.loads(processor.to_json_string()) | run.options):
             values = _values(key, own, defaults) + _sizes(processor, key, own)
+            if "size." in key and type(own) is int and not hasattr(processor, "merge_size"):
+                values = [side for side in values if side and side <= 3 * own]  # More would make thousands of tiles.
             level = "detail" if key == "resample" else "shape" if _known(key)[0] == "resize-geometry" else "flat"
             yield from _entry(set_in_preprocessor, "preprocessor_config.json", key, own, values, "preprocess", level)
     yield from _of_tokenizer(run)
@@ -157,7 +159,8 @@ def _sizes(processor: Any, key: str, own: Any) -> list[int]:
     if not (type(own) is int and re.search(r"size\.|pixels", key)):
         return []
     if not hasattr(processor, "merge_size"):
-        return _SIDES
+        tile = (getattr(processor, "max_image_size", None) or {}).get("longest_edge", 0)
+        return [*(tile * tiles for tiles in range(1, 7)), *_SIDES]
     return [(processor.patch_size * processor.merge_size) ** 2 * tokens for tokens in _IMAGE_TOKENS]  # In pixels.
 
 
