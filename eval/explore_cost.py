@@ -24,7 +24,7 @@ from llava_trt.diagnosis.explore import run
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--limit", type=int, default=12, help="as many questions as make 40 prompts")
+    parser.add_argument("--limit", type=int, default=10, help="as many questions as make at most 40 prompts")
     arguments, explore, moments = parser.parse_args(), run.explore, list[float]()
 
     def timed(*given: Any) -> dict[str, str]:

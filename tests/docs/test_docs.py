@@ -34,10 +34,12 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
+@pytest.mark.usefixtures("exploring")
 def test_the_readme_runs_and_its_story_ends_as_told(checkpoints, models, cli, tmp_path, monkeypatch, capfd):
     def locally(code):
         code = code.replace(SMOLVLM, str(checkpoints("idefics3"))).replace("http://127.0.0.1:8080", url)
-        code = re.sub(r"-kl [\d.]+", "-kl 0.01", code).replace("-o report", "-o report --max-new-tokens 4")
+        code = re.sub(r"-kl [\d.]+", "-kl 0.01", code)
+        code = re.sub(r"--data .*-o report", r"\g<0> --max-new-tokens 4 --explore 0", code)
         return re.sub(r"MMBench_DEV_\w+|AI2D_TEST|mmbench_\w+\.tsv", "questions.tsv", code)
 
     monkeypatch.chdir(tmp_path)
@@ -50,8 +52,9 @@ def test_the_readme_runs_and_its_story_ends_as_told(checkpoints, models, cli, tm
 
     story = [("build", 0), ("diagnose", 1), ("build", 0), ("diagnose", 0)]
     statuses = [(name, outcome.status) for name, outcome in outcomes]
-    assert statuses == [("diagnose", 0), *story, ("generate", 0), ("eval", 0), ("serve", 0)]
-    assert "language" in outcomes[2][1].out
+    alone = ("diagnose", 3)  # Random weights write broken characters.
+    assert statuses == [alone, ("diagnose", 0), *story, ("generate", 0), ("eval", 0), ("serve", 0)]
+    assert "language" in outcomes[3][1].out
     assert served
     for code in blocks(README, "python"):
         exec(locally(code), {})
