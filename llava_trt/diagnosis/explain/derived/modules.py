@@ -18,7 +18,7 @@ def change_modules(run: Run, modules: tuple[str, ...], how: str) -> None:
         given = inputs[0] if inputs else keywords["hidden_states"]
         own = output[0] if isinstance(output, tuple) else output
         if how == "leaves out":
-            new = given
+            new = given.contiguous()
         elif how == "adds nothing from":
             new = own * 0
         elif how == "runs twice":
