@@ -26,7 +26,8 @@ TAKEABLE = frozenset({*INPUT_POINTS, "requests", "forced_ids", "output_ids", "se
 
 @dataclass(frozen=True)
 class Query:
-    """docs/plug-ins.md says which of its fields are public."""
+    """Public: `index`, `messages`, `images`, `raw`, `given`, `max_new_tokens`, `forced_ids`, `positions` and
+    `settings`."""
 
     case: "Case"
     given: Mapping[str, Any] = field(default_factory=dict)
