@@ -21,8 +21,17 @@ from llava_trt.storage import expanded
 from llava_trt.wording import listed
 
 # A report may be someone else's, so it can grant nothing: no key, no host to fetch from, and no trust in code.
-_SETTINGS = {"limit", "max_new_tokens", "prompt_style", "rotate", "encoding", "answers_from", "sweep", "resizer"}
-_SETTINGS |= {"ignore"}
+_SETTINGS = {
+    "limit",
+    "max_new_tokens",
+    "prompt_style",
+    "rotate",
+    "encoding",
+    "answers_from",
+    "sweep",
+    "resizer",
+    "ignore",
+}
 _REQUESTS = {"data", "prompt", "images"}
 _LOADING = {"tiling", *Precision.model_fields}
 _BUILDING = {*BuildOptions.model_fields, "vision_engine", "embeds_dtype", "device"}

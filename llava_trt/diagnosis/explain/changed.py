@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from llava_trt.diagnosis.explain.changes import Changes
-from llava_trt.diagnosis.explain.clues import BROKEN, FAR, Clue, Facet, Miss, difference, texts_of
+from llava_trt.diagnosis.explain.clues import BROKEN, FAR, Clue, Facet, Miss, clues_in, difference, texts_of
 from llava_trt.diagnosis.explain.observations import Observation
 from llava_trt.diagnosis.explain.plain import Prepared, Run
 from llava_trt.dtypes import Array
@@ -82,6 +82,10 @@ class ChangedReference:
             except Exception:
                 self._misses[key] = BROKEN
         return self._misses[key]
+
+    def reproduces(self, changes: Changes, seen: Observation) -> bool:
+        """All that the subject showed of this request, up to rounding."""
+        return all(self.miss(changes, clue).passes for clue in clues_in(seen, "file"))
 
     def prepared(self, changes: Changes, seen: Observation) -> Prepared:
         def prepare() -> Prepared:

@@ -24,6 +24,10 @@ class Scene(NamedTuple):
     def files(self) -> list[bytes]:
         return [part for _, parts in self.seen.request.turns for part in parts if isinstance(part, bytes)]
 
+    @property
+    def prompt_length(self) -> int:
+        return len(self.run.prepare(self.seen.request).token_ids)
+
 
 Guesses = Callable[[Scene], Iterable[Parameters]]
 

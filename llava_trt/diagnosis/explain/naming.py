@@ -17,6 +17,7 @@ from llava_trt.diagnosis.explain.inquiry import Inquiry
 from llava_trt.diagnosis.explain.observations import Observation
 from llava_trt.diagnosis.explain.observer import Observer
 from llava_trt.diagnosis.explain.proof import Proof, without
+from llava_trt.diagnosis.explore.probes import Probe
 from llava_trt.diagnosis.measurements import Accepted, Bug, Reproduction, SearchResult
 from llava_trt.diagnosis.recording.sides import Unavailable, torch_model
 from llava_trt.progress import progress
@@ -84,16 +85,18 @@ def _search(observer: Observer, rows: list[Case], seconds: float) -> dict[str, s
     ):
         study.found.search.accepted = _accept(observer, accepted, rows)
     if bugs:
-        study.found.search.conditions = _reproduced_conditions(observer, accepted or proof.changes)
+        study.found.search.conditions = _reproduced_conditions(inquiry, accepted or proof.changes)
     return handout(inquiry, proof, bugs) if bugs else {}
 
 
-def _reproduced_conditions(observer: Observer, changes: Changes) -> list[str]:
-    def holds(case: Case) -> bool:
-        clues = clues_in(observer.observe(case), "file")
-        return bool(clues) and all(observer.changed.miss(changes, clue).passes for clue in clues)
+def _reproduced_conditions(inquiry: Inquiry, changes: Changes) -> list[str]:
+    asked = {probe: seen for seen, probe in inquiry.probes.items()}
 
-    return [name for name, probe in observer.study.triggers.items() if holds(probe.case(0))]
+    def holds(probe: Probe) -> bool:
+        seen = asked.get(probe) or inquiry.observer.observe(probe.case(0))
+        return bool(clues_in(seen, "file")) and inquiry.changed.reproduces(changes, seen)
+
+    return [name for name, probe in inquiry.study.triggers.items() if holds(probe)]
 
 
 def _near_misses(inquiry: Inquiry, proof: Proof) -> list[str]:
@@ -111,10 +114,9 @@ def _accept(observer: Observer, changes: Changes, rows: list[Case]) -> Accepted:
     accepted = Accepted(names=names(changes), differing=[], deviating=[])
     with progress("Comparing again, with the bugs that you accept", len(rows)) as advance:
         for seen in map(observer.observe, rows):
-            misses = [observer.changed.miss(changes, clue) for clue in clues_in(seen, "file")]
-            if any(miss.gap or miss.size > 1 for miss in misses):
+            if not (holds := observer.changed.reproduces(changes, seen)):
                 accepted.deviating.append(seen.case.index)
-            if not observer.same_answer(changes, seen, seen.case.index not in accepted.deviating):
+            if not observer.same_answer(changes, seen, holds):
                 accepted.differing.append(seen.case.index)
             advance(1)
     return accepted

@@ -12,7 +12,7 @@ from llava_trt.diagnosis.checks.study import Study, shown_before
 from llava_trt.diagnosis.explain import catalogue  # noqa: F401
 from llava_trt.diagnosis.explain.changed import ChangedReference
 from llava_trt.diagnosis.explain.changes import ENTRIES, Changes, Entry
-from llava_trt.diagnosis.explain.clues import TENSORS, clues_in
+from llava_trt.diagnosis.explain.clues import TENSORS
 from llava_trt.diagnosis.explain.derived import derived_entries
 from llava_trt.diagnosis.explain.observations import Observation, observation
 from llava_trt.diagnosis.explain.plain import Run
@@ -63,7 +63,8 @@ class Observer:
         model = torch_model(reference)
         self.model_class = type(model).__name__
         self._start = partial(Run, model, processor, self.settings)
-        self.changed = self.changed_after(_Images(list(study.answers)[:256]))
+        self._earlier = _Images(list(study.answers)[:256])
+        self.changed = self.changed_after(self._earlier)
         self._spelling = spelling_of(reference.tokenizer)
         self._seen: dict[Case, Observation] = {}
         self.twins: dict[tuple[Probe, int], Case] = {}
@@ -89,7 +90,7 @@ class Observer:
     def look_closer(self) -> None:
         """For a fault that only many requests together have shown. Float32 often rounds far less than is allowed."""
         self._tolerances["odds"] /= CLOSER
-        self.changed = self.changed_after(_Images(list(self.study.answers)[:256]))
+        self.changed = self.changed_after(self._earlier)
 
     def changed_after(self, earlier: Sequence[bytes]) -> ChangedReference:
         """For a subject that was sent these pictures before."""
@@ -99,7 +100,7 @@ class Observer:
         """Whether transformers, with no change and none of our stages, gives the reference's reply."""
         baseline, plain = self.study.baseline, ChangedReference(self._start, self._tolerances, lambda _: None)
         own = observation(self._spelling, case, baseline.budget(case), baseline.answers[case], {})
-        return all(plain.miss((), clue).passes for clue in clues_in(own, "file"))
+        return plain.reproduces((), own)
 
     def same_answer(self, changes: Changes, seen: Observation, reproduced: bool = False) -> bool:
         """Where the subject shows no answer, `reproduced` stands for it."""

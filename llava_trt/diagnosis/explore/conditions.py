@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from llava_trt.diagnosis.explore import pictures, rules, sampling_rules
 from llava_trt.diagnosis.explore.pictures import Form
-from llava_trt.diagnosis.explore.requests import Filler, Picture, Request, Turn, asking, talking
+from llava_trt.diagnosis.explore.requests import Filler, Picture, Request, asking, talking
 from llava_trt.diagnosis.explore.rules import Reply, Rule
 from llava_trt.diagnosis.measurements import Family
 from llava_trt.diagnosis.stages import IMAGE_STAGES, LANGUAGE_STAGES, Span
@@ -135,12 +135,6 @@ def _conversations() -> Iterator[Condition]:
         stages: Span = ("prompt", "splice") if request.has_pictures else ("prompt",)
         return Condition(name, "conversation", stages, request, parents, True, **more)
 
-    def picture_last(request: Request) -> Request:
-        shown = [part for part in request.parts if isinstance(part, Picture)]
-        bare = request.changing(lambda _, part: None if isinstance(part, Picture) else part)
-        *earlier, last = bare.turns
-        return replace(bare, turns=(*earlier, Turn(last.role, (*shown, *last.parts))))
-
     def plain_letters(request: Request) -> Request:
         return request.changing(lambda _, part: re.sub("[ōǜ]", "", part) if isinstance(part, str) else part)
 
@@ -154,7 +148,7 @@ def _conversations() -> Iterator[Condition]:
     started = said(_STARTED, talking(ask, ("assistant", "Let me think. I see")), rule=rules.goes_on)
     yield replace(started, stages=("prompt", "detokenize"))
     earlier = talking(("user", Picture(), "Hello."), answer, ask)
-    yield said("a picture in an earlier turn", earlier, _TURNS, twin=picture_last, **apart)
+    yield said("a picture in an earlier turn", earlier, _TURNS, twin=Request.fronted, **apart)
     yield said("a later system turn", talking(hello, answer, system, ask), _TURNS, "a system turn")
     yield said("two user turns in a row", talking(hello, ask), _TURNS)
 

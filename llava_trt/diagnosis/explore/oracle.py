@@ -14,7 +14,7 @@ from llava_trt.diagnosis.recording.replay import replay_text
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.stages import Span
 from llava_trt.language.sampling import Sampling
-from llava_trt.numerics.floor import FLOAT32_ROUNDING, MIN_RELATIVE_ERROR
+from llava_trt.numerics.floor import MIN_RELATIVE_ERROR, NoiseFloor
 from llava_trt.wording import number
 
 
@@ -78,7 +78,7 @@ class Oracle:
         group.add(heard.case, answer, heard.case.max_new_tokens or 1, None)
         if len(group.replays) == before:
             return None
-        group.growth = max(1, (reply.prompt_tokens or 0) * FLOAT32_ROUNDING / MIN_RELATIVE_ERROR)
+        group.growth = NoiseFloor.of_relative_error(0, reply.prompt_tokens or 0).value / MIN_RELATIVE_ERROR
         latest, multiple = group.replays[-1], group.multiples[-1]
         noise = latest.deviation / multiple if multiple else group.floor.value
         what = f"its likeliest logits lie {number(latest.deviation)} from transformers'"

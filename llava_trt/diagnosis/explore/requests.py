@@ -85,6 +85,14 @@ class Request:
     def filled(self, characters: int) -> "Request":
         return self.changing(lambda _, part: Filler(characters) if isinstance(part, Filler) else part)
 
+    def fronted(self) -> "Request":
+        """With every picture at the start of the last question."""
+        last = len(self.turns) - 1 - self.started
+        shown = tuple(part for part in self.parts if isinstance(part, Picture | ImageFile))
+        texts = [tuple(part for part in turn.parts if isinstance(part, str | Filler)) for turn in self.turns]
+        turns = (Turn(turn.role, shown * (at == last) + texts[at]) for at, turn in enumerate(self.turns))
+        return replace(self, turns=tuple(turn for turn in turns if turn.parts))
+
     def case(self) -> Case:
         messages, opening = [], f"{self.mark} ".lstrip()
         for turn in self.turns:

@@ -1,4 +1,4 @@
-"""Exploring, as the last step of a diagnosis or as the whole of one that has no reference."""
+"""Exploring, as a step of a diagnosis or as the whole of one that has no reference."""
 
 import math
 from collections.abc import Collection
@@ -15,7 +15,6 @@ from llava_trt.diagnosis.explore.requests import Request
 from llava_trt.diagnosis.explore.trials import Bench, Trial
 from llava_trt.diagnosis.measurements import Flip, Measurements, Said, Tried
 from llava_trt.diagnosis.options import DiagnoseOptions
-from llava_trt.diagnosis.stages import STAGES
 from llava_trt.diagnosis.subjects.protocol import Subject
 from llava_trt.diagnosis.verdict import judge
 from llava_trt.numerics.floor import FAULT_MULTIPLE
@@ -99,8 +98,14 @@ def _doubt_what_was_not_repeated(found: Measurements, only: Collection[str] | No
 def _as_logged(study: Study, bench: Bench, cases: list[Case]) -> tuple[Trial, Tried] | None:
     """Each reply must be the engine's own whole one, cut at the first stop string. Gives one that surely is not."""
     found, takes, failed, refusal = study.found, study.subject.takes, list[tuple[Case, str, Trial]](), ""
-    condition = Condition(AS_LOGGED, "your data", ("detokenize", "sampling"), Request(()), rule=rules.stops)
-    condition = replace(condition, twin=lambda request: replace(request, settings={}))
+    condition = Condition(
+        AS_LOGGED,
+        "your data",
+        ("detokenize", "sampling"),
+        Request(()),
+        rule=rules.stops,
+        twin=lambda request: replace(request, settings={}),
+    )
     if cases and "settings" not in takes:
         found.skip(f"{AS_LOGGED}, which the engine cannot be asked for")
     if not cases or "settings" not in takes:
@@ -135,12 +140,13 @@ def _as_logged(study: Study, bench: Bench, cases: list[Case]) -> tuple[Trial, Tr
 
 def _shrink_a_flip(study: Study, explorer: Explorer) -> None:
     """For a fault that no request of our own shows."""
-    causes = [cause for cause in judge(study.found).causes if not cause.conditions]
-    close_calls = {flip.index for flip in judge(study.found).near_ties}
+    judged = judge(study.found)
+    causes = [cause for cause in judged.causes if not cause.conditions]
+    close_calls = {flip.index for flip in judged.near_ties}
     cases = [case for case in study.flipped if case.index not in close_calls and not case.conversation().raw]
     for case in cases[:2] if causes else ():
         request, name = Request.of(case, min(study.baseline.budget(case), 32)), f"your {place(case.index)}"
-        stages = tuple(dict.fromkeys(stage for cause in causes for stage in cause.stages)) or STAGES
+        stages = tuple(dict.fromkeys(stage for cause in causes for stage in cause.stages))
         condition = Condition(name.replace("your the", "your"), "your data", stages, request, replayed=True)
         if ((trial := explorer.bench.run(condition, request)).multiple or 0) > FAULT_MULTIPLE:
             tried = Tried(name=condition.name, family="your data", status="differs", general=True)

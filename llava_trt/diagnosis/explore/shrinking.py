@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from llava_trt.diagnosis.explore.asking import Refused, Spent
 from llava_trt.diagnosis.explore.conditions import PICTURE, TEXT
-from llava_trt.diagnosis.explore.requests import Filler, Part, Picture, Request, Turn
+from llava_trt.diagnosis.explore.requests import Filler, Part, Picture, Request
 from llava_trt.diagnosis.explore.trials import Trial
 from llava_trt.numerics.floor import FAULT_MULTIPLE, NOISE_MULTIPLE
 from llava_trt.vision.pixels import ImageFile
@@ -134,7 +134,7 @@ def _cuts(request: Request) -> Iterator[Cut]:
             when = f"with a picture of {picture.size[0]} by {picture.size[1]}"
             yield Cut(when, request.with_part(at, picture._replace(size=Picture().size)))
     last = len(turns) - 1 - request.started
-    if shown and last >= 0 and (fronted := _fronted(request, last)) != request:
+    if shown and last >= 0 and (fronted := request.fronted()) != request:
         earlier = any(isinstance(part, Picture | ImageFile) for turn in turns[:last] for part in turn.parts)
         yield Cut("when a picture is in an earlier turn" if earlier else "when a picture follows text", fronted)
     if request.started:
@@ -153,11 +153,3 @@ def _cuts(request: Request) -> Iterator[Cut]:
         for at, part in enumerate(parts):
             if isinstance(part, str) and part != _QUESTION:
                 yield Cut(f"with your text in part {at + 1}", request.with_part(at, _QUESTION))
-
-
-def _fronted(request: Request, last: int) -> Request:
-    """With every picture at the start of the last question."""
-    shown = tuple(part for part in request.parts if isinstance(part, Picture | ImageFile))
-    texts = [tuple(part for part in turn.parts if isinstance(part, str | Filler)) for turn in request.turns]
-    turns = (Turn(turn.role, shown * (at == last) + texts[at]) for at, turn in enumerate(request.turns))
-    return replace(request, turns=tuple(turn for turn in turns if turn.parts))

@@ -17,7 +17,7 @@ SCALES = [0.5, 2.0, 0.25, 4.0, 0.7, 0.8, 0.6, 0.9, 1.25, 1.5]
 
 
 def round_lengths(scene: Scene) -> Iterator[Parameters]:
-    length = len(scene.run.prepare(scene.seen.request).token_ids) + len(scene.seen.reply)
+    length = scene.prompt_length + len(scene.seen.reply)
     round_numbers = sorted(base << power for base in (2, 3) for power in range(2, 15))
     yield from ({"length": limit} for limit in round_numbers if limit < length)
 

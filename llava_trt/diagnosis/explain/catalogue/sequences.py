@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from llava_trt.diagnosis.explain.catalogue.image import has_images
+from llava_trt.diagnosis.explain.catalogue.vision import taps
 from llava_trt.diagnosis.explain.changes import Parameters, Scene, entry, grid
 from llava_trt.diagnosis.explain.plain import Run, Turns
 
@@ -83,7 +84,7 @@ def lay_out_pixels(run: Run, how: str) -> None:
         + ", and drops the first patch in its place" * (not drops_it)
     ),
     "Put the class token before the patches, and drop that first row from the features.",
-    grid(lambda scene: scene.files and hasattr(scene.run.model.config, "vision_feature_layer"), drops_it=[False, True]),
+    grid(taps, drops_it=[False, True]),
 )
 def move_class_token(run: Run, drops_it: bool) -> None:
     embeddings = next(part for part in run.tower.modules() if hasattr(part, "class_embedding"))
@@ -159,13 +160,18 @@ def order_by_window(run: Run, side: int, times: int) -> None:
     run.change_embeddings(placed)
 
 
+def _chunks(scene: Scene) -> list[Parameters]:
+    length = scene.prompt_length if scene.files else 0
+    return [{"chunk": 2**power} for power in range(4, 14) if 2**power < length]
+
+
 @entry(
     "image-rows",
     "splice prefill",
     "flat",
     "starts again at an image's first row in each chunk of {chunk} tokens",
     "In a chunked prefill, start at the row after the last that an earlier chunk took. Until then, turn chunking off.",
-    lambda scene: [{"chunk": 2**power} for power in range(4, 14) if scene.files and 2**power < _length(scene)],
+    _chunks,
 )
 def restart_rows(run: Run, chunk: int) -> None:
     def placed(embeds: Tensor, is_image: Tensor) -> Tensor:
@@ -197,12 +203,8 @@ def drop_row(run: Run, end: str) -> None:
     run.enter_context(run.projector.register_forward_hook(hook))
 
 
-def _length(scene: Scene) -> int:
-    return len(scene.run.prepare(scene.seen.request).token_ids)
-
-
 def _cuts(scene: Scene) -> Iterator[Parameters]:
-    length, kept = _length(scene), scene.seen.answer and scene.seen.answer.prompt_tokens
+    length, kept = scene.prompt_length, scene.seen.answer and scene.seen.answer.prompt_tokens
     sizes = [kept] if kept and kept < length else [2**power for power in range(5, 15) if 2**power < length][-2:]
     for size in (size for size in sizes if size < length - 2):
         yield from ({"first": first, "last": size - first} for first in (0, 1, 4, 5, size // 2, size))

@@ -8,7 +8,7 @@ from llava_trt.diagnosis.explain.changes import Scene, entry, grid
 from llava_trt.diagnosis.explain.plain import Run
 
 
-def _taps(scene: Scene) -> bool:
+def taps(scene: Scene) -> bool:
     """Whether the features come from a layer within the tower, as LLaVA's do."""
     return bool(scene.files) and hasattr(scene.run.model.config, "vision_feature_layer")
 
@@ -19,7 +19,7 @@ def _taps(scene: Scene) -> bool:
     "flat",
     "stops {skipped} before the last of the tower's layers",
     "Run all of the tower's layers. This model does not take its features from the last but one.",
-    grid(lambda scene: scene.files and not _taps(scene), skipped=[1, 2]),
+    grid(lambda scene: scene.files and not taps(scene), skipped=[1, 2]),
 )
 def skip_tower_layers(run: Run, skipped: int) -> None:
     name = next(name for name, part in run.tower.named_modules() if isinstance(part, torch.nn.ModuleList))
@@ -33,7 +33,7 @@ def skip_tower_layers(run: Run, skipped: int) -> None:
     "flat",
     "keeps the class token and drops the last patch",
     "Drop the first row of the tower's output, not the last.",
-    grid(_taps),
+    grid(taps),
 )
 def drop_last_patch(run: Run) -> None:
     def rolled(_module: Any, _inputs: Any, output: Any) -> None:
@@ -48,7 +48,7 @@ def drop_last_patch(run: Run) -> None:
     "flat",
     "applies the tower's post_layernorm to the features",
     "Export the tower with the norms that transformers applies. A feature layer is read before the final norm.",
-    grid(_taps),
+    grid(taps),
 )
 def add_norm(run: Run) -> None:
     module = next(part for name, part in run.tower.named_modules() if name.endswith("post_layernorm"))
