@@ -1,8 +1,9 @@
 """Does `diagnose` name the bugs of public reports, which were planted with no sight of the search?
 
-    python eval/naming.py practice|held_out [--dtype bfloat16]
+    python eval/naming.py practice|held_out|fresh [--dtype bfloat16]
 
-It prints each named bug beside the truth. A name counts if it lies in the right stage and reproduces the engine.
+It prints each named bug beside the truth. A name counts if it lies in the right stage and reproduces the engine:
+its answers or, since rounding tips many of a random model's in 16 bits, all its odds and tokens up to rounding.
 """
 
 import argparse
@@ -34,7 +35,7 @@ def mark(bug: reported_bugs.Reported, result: dict[str, Any]) -> str:
     if any(stages.isdisjoint(cause["stages"]) for cause in named):
         return "named in another stage"
     proofs = [cause["bug"]["reproduces"] for cause in named]
-    if any(proof["rows"] >= REPRODUCED * proof["of"] for proof in proofs):
+    if any(max(proof["rows"], proof["within_rounding"]) >= REPRODUCED * proof["of"] for proof in proofs):
         return NAMED
     if any(cause["candidates"] for cause in result["causes"]):
         return "one of several candidates"
@@ -43,7 +44,7 @@ def mark(bug: reported_bugs.Reported, result: dict[str, Any]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("half", choices=["practice", "held_out"])
+    parser.add_argument("half", choices=["practice", "held_out", "fresh"])
     parser.add_argument("--dtype", choices=TARGETS, default="float32")
     parser.add_argument("--only", nargs="+", type=int, metavar="NUMBER")
     parser.add_argument("--search-seconds", type=float, default=300)

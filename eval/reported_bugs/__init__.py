@@ -3,7 +3,7 @@
 A seeded shuffle made the two halves. Whoever works on the diagnosis reads `practice*` and never `held_out*`.
 """
 
-from eval.reported_bugs import held_out, practice
+from eval.reported_bugs import fresh, held_out, practice
 from eval.reported_bugs.base import STAGES, Reported, checkpoint, make_engine
 
-__all__ = ["STAGES", "Reported", "checkpoint", "held_out", "make_engine", "practice"]
+__all__ = ["STAGES", "Reported", "checkpoint", "fresh", "held_out", "make_engine", "practice"]

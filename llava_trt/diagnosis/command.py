@@ -19,7 +19,7 @@ from llava_trt.diagnosis.report.junit import junit
 from llava_trt.diagnosis.report.markdown import markdown
 from llava_trt.diagnosis.report.page import render
 from llava_trt.diagnosis.report.summary import result
-from llava_trt.diagnosis.run import Rounds, expected_work, run
+from llava_trt.diagnosis.run import Rounds, expected_work, interrupted, run
 from llava_trt.diagnosis.task import read_task
 from llava_trt.diagnosis.verdict import judge
 from llava_trt.engine.model import Model, PromptInput
@@ -77,7 +77,12 @@ def diagnose(
         only = earlier.conditions if earlier else None
         if arguments.alone:
             (subject, found), cases = opener.open_alone(earlier), []
-            files = explore_alone(subject, arguments.loading.dtype, arguments.settings, found, only)
+            try:
+                files = explore_alone(subject, arguments.loading.dtype, arguments.settings, found, only)
+            except KeyboardInterrupt:
+                if output is None:
+                    raise
+                found, files = interrupted(found), {}
         else:
             opened = opener.open(earlier)
             rounds, cases = Rounds(opened.found), opened.cases
@@ -87,6 +92,8 @@ def diagnose(
                 if output is None:
                     raise
                 found, files = rounds.so_far(), {}
+        if output is None or found.interrupted:
+            found.forget_files()
         if earlier:
             earlier.doubt_what_is_hidden(found)
         judged = judge(found)

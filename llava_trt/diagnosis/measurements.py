@@ -225,7 +225,7 @@ class Trigger(Saved):
     """A shrunk request that fails. The rest are names of files in the report's folder."""
 
     description: str
-    request: str
+    request: str | None = None
     neighbour: str | None = None
     script: str | None = None
 
@@ -360,6 +360,11 @@ class Measurements(Saved):
         if what not in self.not_checked:
             self.not_checked.append(what)
             self.unmeasured += [what] * essential
+
+    def forget_files(self) -> None:
+        """For a run that writes no trigger's files."""
+        for one in self.conditions:
+            one.trigger = one.trigger and Trigger(description=one.trigger.description)
 
     def note(self, text: str) -> None:
         if text not in self.notes:

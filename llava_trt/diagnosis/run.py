@@ -62,9 +62,13 @@ class Rounds:
         for other in reversed(self._rounds):
             known = {stage for check in found.faults for stage in check.stages}
             found.checks += [check for check in other.faults if known.isdisjoint(check.stages)]
-        found.interrupted = True
-        found.skip("the rest of the diagnosis, which was interrupted", essential=True)
-        return found
+        return interrupted(found)
+
+
+def interrupted(found: Measurements) -> Measurements:
+    found.interrupted = True
+    found.skip("the rest of the diagnosis, which was interrupted", essential=True)
+    return found
 
 
 def run(

@@ -43,7 +43,7 @@ class Dialect:
     hints: Mapping[str, str] = {}
     """What would enable a missing ability, under a key such as "takes inputs_embeds"."""
     advice: Mapping[str, str] = {}
-    """For a stage, what to change, in this server's own terms."""
+    """For a stage, or for "config", what to change, in this server's own terms."""
 
     def __init__(self, server: Server) -> None:
         self.server = server

@@ -44,6 +44,7 @@ class SGLang(Dialect):
         self.advice = {
             "prompt": "Check --chat-template and --tokenizer-path.",
             "preprocess": "Check --mm-process-config, and try --image-processor-backend pil.",
+            "config": "See what --json-model-override-args sets, and the config.json that it loads.",
             "vision": "Try another --mm-attention-backend.",
             "language": "Check --dtype and --kv-cache-dtype.",
             "sampling": "Check --sampling-defaults, which decides where its sampling defaults come from.",

@@ -41,6 +41,7 @@ class Vllm(Dialect):
         self.advice = {
             "prompt": "Check --chat-template, --chat-template-content-format and --tokenizer.",
             "preprocess": "Give it the reference's image settings with --mm-processor-kwargs.",
+            "config": "See what --hf-overrides sets, and the config.json that it loads.",
             "vision": "Try another --mm-encoder-attn-backend.",
             "language": "Check --dtype and --kv-cache-dtype, and try --enforce-eager.",
             "batching": "Start it with --no-enable-prefix-caching, and see whether the difference goes.",

@@ -38,31 +38,35 @@ def image_files(study: Study) -> None:
     if floor.judge(repeat) != "noise" or not _reference_tells_apart(study, pictures.flat(), floor):
         study.found.skip("ignored images, EXIF rotation and transparency, which the probes cannot tell from noise")
     elif floor.judge(gap_between(flat, drawing)) == "noise":
-        evidence = "The engine gives the same reply to two different images, so it ignores them or reuses one."
-        span = in_order(
-            [*IMAGE_STAGES, "splice", "batching", *(() if "input_ids" in study.subject.shows else ["prompt"])]
-        )
-        study.found.add("image", IGNORED, evidence, error=1, span=span)
-    elif not _reuses_images(study, drawing, floor):
+        _blame_ignoring(study)
+    elif _confuses_images_of_one_size(study, drawing, floor):
+        # Where the size decides the number of tokens, that alone tells two sizes apart.
+        blame = _blame_cache if flat[0].prompt_tokens == drawing[0].prompt_tokens else _blame_ignoring
+        blame(study)
+    else:
         for disguised, plain in pictures.disguises(study.subject.drops_alpha):
             _compare(study, disguised, plain, floor)
         if study.rows_differ:
             _compare(study, *pictures.compressed(), rounding)
 
 
-def _reuses_images(study: Study, drawing: Replies, floor: NoiseFloor) -> bool:
+def _confuses_images_of_one_size(study: Study, drawing: Replies, floor: NoiseFloor) -> bool:
     twin = pictures.disguises()[-1][1]
     replies = ask(study.subject, twin)
-    if (
-        not all(answer.top for answer in replies)
-        or floor.judge(gap_between(drawing, replies)) != "noise"
-        or not _reference_tells_apart(study, twin, floor)
-    ):
-        return False
+    same = all(answer.top for answer in replies) and floor.judge(gap_between(drawing, replies)) == "noise"
+    return same and _reference_tells_apart(study, twin, floor)
+
+
+def _blame_ignoring(study: Study) -> None:
+    evidence = "The engine gives the same reply to two different images, so it ignores them or reuses one."
+    span = in_order([*IMAGE_STAGES, "splice", "batching", *(() if "input_ids" in study.subject.shows else ["prompt"])])
+    study.found.add("image", IGNORED, evidence, error=1, span=span)
+
+
+def _blame_cache(study: Study) -> None:
     evidence = "The engine tells images of two sizes apart, but gives the same reply to two images of one size."
     fix = study.advice("batching", "Turn the image cache off for now, and key it on the image's content.")
     study.found.add("batching", STALE, evidence, error=1, fix=fix)
-    return True
 
 
 def _compare(study: Study, disguised: ImageFile, plain: ImageFile, floor: NoiseFloor) -> None:

@@ -26,7 +26,6 @@ from llava_trt.vision.pixels import ImageFile
 from llava_trt.wording import count
 
 ROWS, MOST_ROWS = 4, 24
-SPECKLED_SIDE = 384
 REPLY_TOKENS, TOKENS_PER_GROUP = 32, 100
 """Without odds, a token shows a fault only by chance, so it takes many."""
 COARSEST = 0.5
@@ -77,9 +76,9 @@ class _Ladder:
             groups.append(drawing := self._probe("With a drawing", pictures.plain()))
             if self._fails(drawing, "preprocess", self._within_drawing(drawing, flat)):
                 return None
-            if study.floors.precision.is_narrow and self._has_odds:  # A smooth picture's resize is lost in 16 bits.
-                side = study.reference.profile.tile_size or SPECKLED_SIDE
-                groups.append(specks := self._probe("With fine detail", pictures.speckled((side * 5 // 4, side + 3))))
+            if study.floors.precision.is_narrow and self._has_odds:
+                [picture] = probes.fine_detail(study.reference.profile.tile_size).case(0).conversation().images
+                groups.append(specks := self._probe("With fine detail", picture))
                 if self._fails(specks, "preprocess", self._within_drawing(specks, flat)):
                     return None
         groups.append(rows := self._on_rows())

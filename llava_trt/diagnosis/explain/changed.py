@@ -39,12 +39,12 @@ class ChangedReference:
     """Pixel values, the tower's output and logits are each kept until something before them changes."""
 
     def __init__(
-        self, start: Callable[[], Run], tolerances: Mapping[str, float], image_rows: Callable[[Case], Array | None]
+        self, start: Callable[[], Run], tolerance: Callable[[Clue], float], image_rows: Callable[[Case], Array | None]
     ) -> None:
         """`image_rows` gives the unchanged reference's, which the checks may have made already."""
-        self._start, self._tolerances, self._image_rows = start, tolerances, image_rows
+        self._start, self._tolerance, self._image_rows = start, tolerance, image_rows
         self._pixels, self._features, self._logits = _Recent(8), _Recent(64), _Recent(128)
-        self._misses: dict[tuple[Changes, Observation, Facet], Miss] = {}
+        self._distances: dict[tuple[Changes, Observation, Facet], Miss] = {}
         self._replies: dict[tuple[Changes, Observation], str] = {}
         self._prepared = _Recent(4)
         self.passes = 0
@@ -74,14 +74,19 @@ class ChangedReference:
             return BROKEN.gap
 
     def miss(self, changes: Changes, clue: Clue) -> Miss:
-        if (key := (changes, clue.seen, clue.facet)) not in self._misses:
+        distance = self.distance(changes, clue)
+        return distance if distance is BROKEN else Miss(distance.gap, distance.residual / self._tolerance(clue))
+
+    def distance(self, changes: Changes, clue: Clue) -> Miss:
+        """In the clue's own units."""
+        if (key := (changes, clue.seen, clue.facet)) not in self._distances:
             try:
                 with_nan = self._measure(changes, clue)
                 residual = np.nan_to_num(with_nan, nan=FAR, posinf=FAR, neginf=-FAR).astype(np.float64)
-                self._misses[key] = Miss(self.gap(changes, clue), residual)
+                self._distances[key] = Miss(self.gap(changes, clue), residual)
             except Exception:
-                self._misses[key] = BROKEN
-        return self._misses[key]
+                self._distances[key] = BROKEN
+        return self._distances[key]
 
     def reproduces(self, changes: Changes, seen: Observation) -> bool:
         """All that the subject showed of this request, up to rounding."""
@@ -127,11 +132,11 @@ class ChangedReference:
 
     def _measure(self, changes: Changes, clue: Clue) -> Array:
         seen, facet = clue.seen, clue.facet
-        needs_prompt = facet != "text" or any(change.entry.name == "reply-cut" for change in changes)
+        needs_prompt = facet != "text" or bool(_of(changes, "detokenize"))
         prepared = self.prepared(changes, seen) if needs_prompt else Prepared([], {})
         with self.run(changes, seen if facet in ("odds", "choices") else None) as run:
             run.prompt = prepared.token_ids
-            return difference(run, prepared, clue) / self._tolerances.get(facet, 1)
+            return difference(run, prepared, clue)
 
     def _has_same_features(self, changes: Changes, seen: Observation) -> bool:
         if _of(changes, "vision", "projector", "splice") or not seen.case.has_images:

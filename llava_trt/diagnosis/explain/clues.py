@@ -27,6 +27,15 @@ class Clue(NamedTuple):
     facet: Facet
     level: Level
 
+    @property
+    def has_odds(self) -> bool:
+        return self.facet == "odds" and bool(self.seen.answer and self.seen.answer.top)
+
+    @property
+    def shrink(self) -> int:
+        """A change must cut the difference by this factor, or it may only have fitted the rounding."""
+        return 2 if self.has_odds else 3
+
 
 def clues_in(seen: Observation, level: Level) -> list[Clue]:
     """In the pipeline's order."""

@@ -6,7 +6,7 @@ So the subject's deviation is regressed on the effect of a slight change to tran
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import stats
@@ -19,9 +19,6 @@ from llava_trt.diagnosis.explain.observations import Observation
 from llava_trt.diagnosis.explain.observer import Observer
 from llava_trt.diagnosis.explore import probes
 from llava_trt.diagnosis.measurements import Bug, Reproduction, SearchResult
-from llava_trt.diagnosis.recording.replay import replay
-from llava_trt.diagnosis.recording.routes import Flow
-from llava_trt.diagnosis.recording.survey import Answer
 from llava_trt.dtypes import Array
 from llava_trt.progress import progress
 from llava_trt.wording import count
@@ -78,22 +75,10 @@ class _Regression:
 
     def _rests(self, changes: Changes) -> Iterator[Array]:
         for seen, rough in self._pairs:
-            assert seen.answer
-            rest = self._changed.miss(changes, Clue(seen, "odds", "words")).residual
-            rounding = self._changed.miss((), Clue(rough, "odds", "words")).residual
-            yield (rest - rounding) * np.exp(np.concatenate(seen.answer.top) / 2)
-
-
-def _with_rounded(observer: Observer, seen: Observation) -> list[tuple[Observation, Observation]]:
-    """The subject's odds along its reply, and the rounded reference's. Empty if either is lacking."""
-    flow = Flow(seen.case, observer.study.floors.side)
-    if not (seen.answer and seen.answer.top and seen.reply):
-        return []
-    if not (rough := flow.side.run(replay, flow.prompt, flow.embeds, seen.reply, seen.budget)).ok:
-        return []
-    own = seen.answer.top[: len(seen.reply)]
-    rounded = [row[: len(theirs)] for row, theirs in zip(rough["top"], own, strict=True)]
-    return [(replace(seen, answer=Answer(top=own)), replace(seen, answer=Answer(top=rounded)))]
+            assert rough.answer
+            weights = np.exp(np.concatenate(rough.answer.top) / 2)
+            rest = self._changed.distance(changes, Clue(seen, "odds", "words")).residual[: len(weights)]
+            yield (rest - self._changed.distance((), Clue(rough, "odds", "words")).residual) * weights
 
 
 def look(observer: Observer) -> None:
@@ -106,7 +91,7 @@ def look(observer: Observer) -> None:
     with progress("Looking beneath the rounding", len(probes.essays())) as advance:
         observations = []
         for seen in map(observer.observe, probes.essays()):
-            observations += _with_rounded(observer, seen)
+            observations += [(seen, rough) for rough in [observer.rounded(seen)] if rough]
             advance(1)
             if not observations:
                 break

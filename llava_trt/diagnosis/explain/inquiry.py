@@ -10,7 +10,7 @@ from llava_trt.diagnosis.explain.clues import Clue, Facet, clues_in
 from llava_trt.diagnosis.explain.observations import Observation
 from llava_trt.diagnosis.explain.observer import Observer
 from llava_trt.diagnosis.explain.proof import Proof, calls_for, is_settled, mostly, without
-from llava_trt.diagnosis.explain.search import SHRINK, OutOfTime, Search
+from llava_trt.diagnosis.explain.search import OutOfTime, Search
 from llava_trt.diagnosis.explore import probes
 from llava_trt.diagnosis.explore.probes import Level
 from llava_trt.diagnosis.recording.distances import own_gap
@@ -22,7 +22,7 @@ SEARCH_ROWS, PROOF_ROWS = 4, 256
 SEARCH_SHARE = 0.7
 """Of the time. The rest is kept for the proof."""
 SPARE_SHARE = 0.1
-"""Of the time, for further bugs once those in hand give the subject's changed answers."""
+"""Of the time, for rivals, and for further bugs once those in hand give the subject's changed answers."""
 MOST_UNSOLVED, MOST_RETRIES, MOST_REQUESTS = 2, 3, 32
 
 
@@ -31,7 +31,9 @@ class Inquiry:
         self.observer, self.study, self.changed = observer, observer.study, observer.changed
         self._seconds = seconds
         self._deadline = time.monotonic() + seconds
-        self.search = Search(self.changed, observer.entries, time.monotonic() + SEARCH_SHARE * seconds)
+        self.search = Search(
+            self.changed, observer.entries, time.monotonic() + SEARCH_SHARE * seconds, SPARE_SHARE * seconds
+        )
         flipped = [case for case in self.study.flipped if case in rows]
         most = min(SEARCH_ROWS, max(len(rows) // 3, 1))
         chosen = spread(flipped, min(len(flipped) // 2, most // 2)) + spread(rows, most)
@@ -93,6 +95,8 @@ class Inquiry:
                 for tiled in (False, True)
             )
             yield from probes.with_images(tiled=2 * strip < square)
+            if self.study.floors.precision.is_narrow:
+                yield probes.fine_detail(self.study.reference.profile.tile_size)
 
     def _reproducible(self, seen: Observation) -> Observation:
         """No change decodes a JPEG file as another library does. If that matters, a PNG copy takes the row's place."""
@@ -137,7 +141,7 @@ class Inquiry:
             if self._narrow(proof):
                 proof = self._test()
                 continue
-            failed = next((seen for seen, passed in proof.rows.items() if not passed and self._far_off(seen)), None)
+            failed = next((seen for seen, passed in proof.rows.items() if not passed and self._could_tell(seen)), None)
             if failed is None or any(clue.facet != "text" for clue in self._unsolved):
                 break
             try:
@@ -168,10 +172,11 @@ class Inquiry:
         self._first_twin += probes.TWINS
         return True
 
-    def _far_off(self, seen: Observation) -> bool:
-        """Just over rounding, no change could shrink the difference enough to count."""
-        misses = (self.changed.miss(self.search.best, clue) for clue in clues_in(seen, "file"))
-        return any(miss.gap or miss.size > SHRINK for miss in misses)
+    def _could_tell(self, seen: Observation) -> bool:
+        """Just over rounding, no new change could shrink the difference enough to count, though a rival may fit."""
+        misses = ((self.changed.miss(self.search.best, clue), clue) for clue in clues_in(seen, "file"))
+        far_off = any(miss.gap or miss.size > clue.shrink for miss, clue in misses)
+        return far_off or any(self.changed.reproduces(rival, seen) for rival in self.search.rivals[1:])
 
     def _test(self) -> Proof:
         search, proof = self.search, Proof(self.search.best)

@@ -9,8 +9,9 @@ from typing import TypeVar
 from llava_trt.backends.hf.runtime import running
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.explain import faint
-from llava_trt.diagnosis.explain.changes import Change, Changes, names
+from llava_trt.diagnosis.explain.changes import Change, Changes, Entry, names
 from llava_trt.diagnosis.explain.clues import clues_in
+from llava_trt.diagnosis.explain.derived.settings import set_in_config
 from llava_trt.diagnosis.explain.handout import exhibits
 from llava_trt.diagnosis.explain.handout.files import handout
 from llava_trt.diagnosis.explain.inquiry import Inquiry
@@ -138,7 +139,7 @@ def _bugs(inquiry: Inquiry, proof: Proof) -> list[Bug]:
             Bug(
                 name=name,
                 stages=tuple(dict.fromkeys(stage for change in own + rivals for stage in change.entry.stages)),
-                fix=" ".join(filter(None, [own[0].fix(), _in_own_terms(study, name, own[0].entry.stages[0])])),
+                fix=" ".join(filter(None, [own[0].fix(), _in_own_terms(study, own[0].entry)])),
                 reproduces=reproduces,
                 probes=sum(proof.probes.values()),
                 flips=[
@@ -174,5 +175,6 @@ def _share_flips(bugs: list[Bug]) -> None:
     bugs[0].flips = [index for index in bugs[0].flips if index not in others]
 
 
-def _in_own_terms(study: Study, name: str, stage: str) -> str:
-    return "" if "pipeline" in study.subject.shows else study.advice(name, study.advice(stage, ""))
+def _in_own_terms(study: Study, entry: Entry) -> str:
+    topic = "config" if entry.apply is set_in_config else entry.stages[0]
+    return "" if "pipeline" in study.subject.shows else study.advice(entry.name, study.advice(topic, ""))

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,18 +13,20 @@ from llava_trt.diagnosis.checks.study import Study, shown_before
 from llava_trt.diagnosis.explain import catalogue  # noqa: F401
 from llava_trt.diagnosis.explain.changed import ChangedReference
 from llava_trt.diagnosis.explain.changes import ENTRIES, Changes, Entry
-from llava_trt.diagnosis.explain.clues import TENSORS
+from llava_trt.diagnosis.explain.clues import TENSORS, Clue
 from llava_trt.diagnosis.explain.derived import derived_entries
 from llava_trt.diagnosis.explain.observations import Observation, observation
 from llava_trt.diagnosis.explain.plain import Run
 from llava_trt.diagnosis.explore.probes import Probe
-from llava_trt.diagnosis.recording.routes import stored_features
+from llava_trt.diagnosis.recording.replay import replay
+from llava_trt.diagnosis.recording.routes import Flow, stored_features
 from llava_trt.diagnosis.recording.sides import torch_model
 from llava_trt.diagnosis.recording.spelling import spelling_of
+from llava_trt.diagnosis.recording.survey import Answer
 from llava_trt.diagnosis.verdict import judge
 from llava_trt.dtypes import Array
 from llava_trt.engine.model import Model
-from llava_trt.numerics.floor import NOISE_MULTIPLE
+from llava_trt.numerics.floor import FAULT_MULTIPLE, NOISE_MULTIPLE
 from llava_trt.requests.cases import Case
 
 # Two libraries' resizes by the same filter differ by up to one step of 255.
@@ -67,6 +70,7 @@ class Observer:
         self.changed = self.changed_after(self._earlier)
         self._spelling = spelling_of(reference.tokenizer)
         self._seen: dict[Case, Observation] = {}
+        self._rounded: dict[Observation, Observation | None] = {}
         self.twins: dict[tuple[Probe, int], Case] = {}
         self.requests = 0
         """How many requests of our own the subject was sent."""
@@ -90,15 +94,14 @@ class Observer:
     def look_closer(self) -> None:
         """For a fault that only many requests together have shown. Float32 often rounds far less than is allowed."""
         self._tolerances["odds"] /= CLOSER
-        self.changed = self.changed_after(self._earlier)
 
     def changed_after(self, earlier: Sequence[bytes]) -> ChangedReference:
         """For a subject that was sent these pictures before."""
-        return ChangedReference(partial(self._start, earlier), self._tolerances, self._image_rows)
+        return ChangedReference(partial(self._start, earlier), self._tolerance, self._image_rows)
 
     def plain_model_agrees(self, case: Case) -> bool:
         """Whether transformers, with no change and none of our stages, gives the reference's reply."""
-        baseline, plain = self.study.baseline, ChangedReference(self._start, self._tolerances, lambda _: None)
+        baseline, plain = self.study.baseline, ChangedReference(self._start, self._usual_tolerance, lambda _: None)
         own = observation(self._spelling, case, baseline.budget(case), baseline.answers[case], {})
         return plain.reproduces((), own)
 
@@ -132,15 +135,40 @@ class Observer:
             if records and all(record.ok for record in records)
         }
 
+    def rounded(self, seen: Observation) -> Observation | None:
+        """As if transformers, in the subject's dtype, had given this reply. None without odds."""
+        if seen not in self._rounded:
+            self._rounded[seen], flow = None, Flow(seen.case, self.study.floors.side)
+            tops = seen.answer.top[: len(seen.reply)] if seen.answer else []
+            if tops and (rough := flow.side.run(replay, flow.prompt, flow.embeds, seen.reply, seen.budget)).ok:
+                rows = [row[: len(theirs)] for row, theirs in zip(rough["top"], tops, strict=False)]
+                self._rounded[seen] = replace(seen, answer=Answer(top=rows))
+        return self._rounded[seen]
+
+    def _tolerance(self, clue: Clue) -> float:
+        """16-bit rounding differs from request to request, so it is measured on each one where that could decide."""
+        usual, floors = self._usual_tolerance(clue), self.study.floors
+        if not (clue.has_odds and floors.precision.is_narrow):
+            return usual
+        floor, plain = floors.top_deviation.value, self.changed.distance((), clue)
+        if plain.gap or not floor < plain.size < FAULT_MULTIPLE * floor or not (rough := self.rounded(clue.seen)):
+            return usual
+        own = self.changed.distance((), clue._replace(seen=rough))
+        return usual if own.size > FAULT_MULTIPLE * floor else max(NOISE_MULTIPLE * own.size, floor)
+
+    def _usual_tolerance(self, clue: Clue) -> float:
+        return self._tolerances.get(clue.facet, 1)
+
     @cached_property
     def _tolerances(self) -> dict[str, float]:
-        study = self.study
+        study, odds = self.study, NOISE_MULTIPLE * self.study.floors.top_deviation.value
         tower = "image_embeds" in study.subject.shows and study.floors.of_span("image_embeds", {"pixel_values"})
         return {
             "pixel_values": RESIZE_TOLERANCE,
             "image_embeds": FLOOR_MULTIPLE * (tower.relative.value if tower else RESIZE_TOLERANCE),
-            "odds": NOISE_MULTIPLE * study.floors.top_deviation.value,
-            "choices": FLOOR_MULTIPLE * study.floors.logit_noise.value,
+            "odds": odds,
+            # A choice lies between two likely tokens, and in 16 bits those move far less than the worst logit does.
+            "choices": FLOOR_MULTIPLE * min(study.floors.logit_noise.value, odds),
         }
 
     def _image_rows(self, case: Case) -> Array | None:

@@ -9,7 +9,6 @@ from llava_trt.diagnosis.explain.changed import ChangedReference
 from llava_trt.diagnosis.explain.changes import Change, Changes, names
 from llava_trt.diagnosis.explain.clues import Clue
 from llava_trt.diagnosis.explain.observations import Observation
-from llava_trt.diagnosis.explain.search import SHRINK
 
 SHARE = 0.9
 """Of the unused prompts, this share must be reproduced."""
@@ -66,4 +65,4 @@ def without(changes: Changes, name: str) -> Changes:
 def calls_for(changed: ChangedReference, changes: Changes, fewer: Changes, clue: Clue) -> bool:
     """Whether the clue is clearly further off with fewer changes."""
     miss = changed.miss(fewer, clue)
-    return bool(miss.gap) or miss.size > max(1, SHRINK * changed.miss(changes, clue).size)
+    return bool(miss.gap) or miss.size > max(1, clue.shrink * changed.miss(changes, clue).size)

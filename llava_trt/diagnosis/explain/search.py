@@ -1,5 +1,7 @@
 """The search for sets of changes that reproduce one clue after another."""
 
+import heapq
+import math
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -15,8 +17,8 @@ from llava_trt.diagnosis.explain.fitting import fitted
 from llava_trt.dtypes import Array
 
 MOST_BUGS, MOST_CHANGES = 3, 6
-SHRINK = 3
-"""A change must cut the difference by this factor, or it may only have fitted the rounding."""
+SOLVED = 0.6
+"""The most of the tolerance that a change may leave, so that other requests will still lie within all of it."""
 KEPT = 12
 FITTED, PAIRED = 4, 6
 NEAR = 0.5
@@ -36,8 +38,9 @@ class OutOfTime(Exception):
 
 
 class Search:
-    def __init__(self, changed: ChangedReference, entries: list[Entry], deadline: float) -> None:
-        self.changed, self.entries, self.deadline = changed, entries, deadline
+    def __init__(self, changed: ChangedReference, entries: list[Entry], deadline: float, spare: float) -> None:
+        """Once a clue is reproduced, the search for rivals may take `spare` seconds."""
+        self.changed, self.entries, self.deadline, self._spare = changed, entries, deadline, spare
         self.near: dict[Change, float] = {}
         """For the clues that were not reproduced, the change that came closest, and how much it took away."""
         self.rivals: list[Changes] = [()]
@@ -46,6 +49,8 @@ class Search:
         self.telling: list[Clue] = []
         """Those that called for a change."""
         self.tried: set[str] = set()
+        self._misses: dict[Changes, Miss] = {}
+        """Of the candidates for the clue in hand."""
 
     @property
     def best(self) -> Changes:
@@ -60,30 +65,45 @@ class Search:
 
     def solve(self, clue: Clue) -> bool:
         """Add or revise changes until the clue is reproduced too."""
-        start = self.miss(self.best, clue)
-        bar = 0.5 if start.gap else min(0.5, start.size / SHRINK)
-        near_misses: dict[Changes, Miss] = {}
+        start, self._misses = self.miss(self.best, clue), {}
+        bar = SOLVED if start.gap else min(SOLVED, start.size / clue.shrink)
         try:
-            return self._solve(clue, bar, near_misses)
+            return any(self._settles(candidates, clue, bar) for candidates in self._rounds(clue))
         finally:
-            added = {one: miss for one, miss in near_misses.items() if one[:-1] == self.best and not miss.gap}
+            added = {one: miss for one, miss in self._misses.items() if one[:-1] == self.best and not miss.gap}
             if clue not in self.clues and added and start.size < FAR and not start.gap:
                 closest = min(added, key=lambda changes: added[changes].size)
                 if (share := 1 - added[closest].size / start.size) >= NEAR:
                     self.near[closest[-1]] = share
 
-    def _solve(self, clue: Clue, bar: float, near_misses: dict[Changes, Miss]) -> bool:
-        for candidates in self._rounds(clue, near_misses):
-            misses: dict[Changes, Miss] = {}
-            for one in filter(self._keeps_earlier, candidates):
-                near_misses[one] = misses[one] = self.miss(one, clue)
-            if solved := {changes: miss.size for changes, miss in misses.items() if not miss.gap and miss.size <= bar}:
-                self.clues.append(clue)
-                self.telling.append(clue)
-                as_good = [one for one in solved if solved[one] <= 2 * min(solved.values()) + bar / 4]
-                self.rivals = _varied(sorted(dict.fromkeys(map(self._pruned, as_good)), key=len))
-                return True
-        return False
+    def _settles(self, candidates: Iterable[Changes], clue: Clue, bar: float) -> bool:
+        solved, until = dict[Changes, float](), math.inf
+        try:
+            for one in filter(self._keeps_plainest, candidates):
+                miss = self.miss(one, clue)
+                if miss.rank >= self.miss(self.best, clue).rank or self._keeps_earlier(one):
+                    self._misses[one] = miss
+                    if not miss.gap and miss.size <= bar:
+                        solved[one], until = miss.size, min(until, time.monotonic() + self._spare)
+                if time.monotonic() > until:
+                    break
+        except OutOfTime:
+            if not solved:
+                raise
+        if solved:
+            self.clues.append(clue)
+            self.telling.append(clue)
+            least = min(solved.values())
+            # Many odds together tell two changes apart by less than the rounding of each.
+            most = math.hypot(least, bar / 3) if clue.has_odds else 2 * least + bar / 4
+            as_good = dict.fromkeys(self._pruned(one) for one in solved if solved[one] <= most)
+            self.rivals = _varied(sorted(as_good, key=self._complexity))
+        return bool(solved)
+
+    def _complexity(self, changes: Changes) -> tuple[int, int, list[int]]:
+        """A setting comes first, as it gives the exact fix."""
+        places = [self.entries.index(change.entry) for change in changes]
+        return len(changes), sum(change.entry.about is None for change in changes), places
 
     def miss(self, changes: Changes, clue: Clue) -> Miss:
         if time.monotonic() > self.deadline:
@@ -93,19 +113,27 @@ class Search:
     def _passes(self, changes: Changes, clue: Clue) -> bool:
         return not self.changed.gap(changes, clue) and self.miss(changes, clue).passes
 
+    def _keeps_plainest(self, changes: Changes) -> bool:
+        """Most wrong guesses fall here, and those of the decoder before the tower has to run."""
+        pictured = [clue.seen for clue in self.clues if clue.seen.case.has_images]
+        return all(
+            self._passes(changes, clue) for clue in self.clues if clue.seen in pictured[:1] or clue.seen not in pictured
+        )
+
     def _keeps_earlier(self, changes: Changes) -> bool:
-        """The cheapest clues came first, so most wrong guesses fall before the tower has to run."""
         return all(self._passes(changes, clue) for clue in self.clues)
 
     def _pruned(self, changes: Changes) -> Changes:
+        """It takes a few passes at most, so it runs even when the time is up."""
         for change in changes:
-            if self._keeps_earlier(fewer := _without(changes, change)):
+            fewer = _without(changes, change)
+            if all(self.changed.miss(fewer, clue).passes for clue in reversed(self.clues)):
                 return self._pruned(fewer)
         return changes
 
-    def _rounds(self, clue: Clue, near_misses: dict[Changes, Miss]) -> Iterator[Iterable[Changes]]:
-        """Ever less likely candidates. `near_misses` holds the results of the rounds before."""
-        entries = [entry for entry in self.entries if _bears_on(entry, clue)]
+    def _rounds(self, clue: Clue) -> Iterator[Iterable[Changes]]:
+        """Ever less likely candidates."""
+        entries, near_misses = [entry for entry in self.entries if _bears_on(entry, clue)], self._misses
         reached = self.miss(self.best, clue)
         if (
             clue.facet == "input_ids"
@@ -160,35 +188,51 @@ class Search:
                 yield self._fits({one: miss for one, miss in near_misses.items() if one[:-1] == closest}, clue)
 
     def _extended(self, changes: Changes, entries: list[Entry], clue: Clue, slack: int = 0) -> Iterator[Changes]:
-        """With one more change. While the prompt's length is off, only a change that helps with that is tried."""
-        gap, named = self.changed.gap(changes, clue), names(changes)
-        for entry in entries if len(changes) < MOST_CHANGES else ():
-            if not entry.stacks if entry.name in named else len(named) == MOST_BUGS:
-                continue
-            guesses = []
-            with suppress(Exception), self.changed.run(changes) as run:  # An entry may not suit this model.
-                guesses = list(entry.guesses(Scene(run, clue.seen)))
-            self.tried |= {entry.name} if guesses else set()
-            for guess in guesses:
-                if time.monotonic() > self.deadline:
-                    raise OutOfTime
-                more = (*changes, Change(entry, tuple(guess.items())))
-                if more[-1] not in changes and self.changed.gap(more, clue) <= max(gap - 1, 0) + slack:
-                    yield more
+        """With one more change. Each entry gets one pass, and further passes go to those that explain most."""
+        named = names(changes)
+        queue = [
+            (-1.0, entry.about is None, at, self._guesses(changes, entry, clue, slack))
+            for at, entry in enumerate(entries if len(changes) < MOST_CHANGES else ())
+            if (entry.stacks if entry.name in named else len(named) < MOST_BUGS)
+        ]
+        heapq.heapify(queue)
+        while queue:
+            least, is_other, at, guesses = heapq.heappop(queue)
+            passes = self.changed.passes
+            for more in guesses:
+                yield more
+                if self.changed.passes > passes:
+                    left = self._unexplained(more, clue) if more in self._misses else math.inf
+                    heapq.heappush(queue, (left if least < 0 else min(least, left), is_other, at, guesses))
+                    break
+
+    def _guesses(self, changes: Changes, entry: Entry, clue: Clue, slack: int) -> Iterator[Changes]:
+        """While the prompt's length is off, only a change that helps with that is tried."""
+        gap, guesses = self.changed.gap(changes, clue), []
+        with suppress(Exception), self.changed.run(changes) as run:  # An entry may not suit this model.
+            guesses = list(entry.guesses(Scene(run, clue.seen)))
+        self.tried |= {entry.name} if guesses else set()
+        for guess in guesses:
+            if time.monotonic() > self.deadline:
+                raise OutOfTime
+            more = (*changes, Change(entry, tuple(guess.items())))
+            if more[-1] not in changes and self.changed.gap(more, clue) <= max(gap - 1, 0) + slack:
+                yield more
+
+    def _unexplained(self, changes: Changes, clue: Clue) -> float:
+        """What would be left of the difference if the last change's effect had its best size."""
+        before, after = self.miss(changes[:-1], clue), self._misses[changes]
+        if before.gap or len(before.residual) != len(after.residual) or len(after.residual) < 2:
+            return after.size
+        effect = before.residual - after.residual
+        along = effect * (effect @ before.residual) / (effect @ effect or 1)
+        return Miss(0, before.residual - along).size
 
     def _by_evidence(self, near_misses: dict[Changes, Miss], clue: Clue) -> list[Changes]:
-        """Each entry's best guess, first those whose effect at its best size would explain most of the difference."""
-
-        def unexplained(changes: Changes) -> float:
-            before, after = self.miss(changes[:-1], clue), near_misses[changes]
-            if before.gap or len(before.residual) != len(after.residual) or len(after.residual) < 2:
-                return after.size
-            effect = before.residual - after.residual
-            along = effect * (effect @ before.residual) / (effect @ effect or 1)
-            return Miss(0, before.residual - along).size
-
+        """Each entry's best guess, first those that would explain most of the difference."""
         best: dict[Entry, Changes] = {}
-        for changes in sorted((one for one, miss in near_misses.items() if one and not miss.gap), key=unexplained):
+        measured = [one for one, miss in near_misses.items() if one and not miss.gap]
+        for changes in sorted(measured, key=partial(self._unexplained, clue=clue)):
             best.setdefault(changes[-1].entry, changes)
         return list(best.values())
 

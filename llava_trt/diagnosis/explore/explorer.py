@@ -93,9 +93,8 @@ class Explorer:
             keeps = request.version is None or condition.family == "reply"
             return self.bench.run(condition, request if keeps else replace(request, version=next(versions)))
 
-        if condition.family in ("picture", "conversation", "length") and (
-            failing.ruling or not condition.twin or failing.span == ("image",)
-        ):
+        by_itself = failing.ruling or not condition.twin or failing.span == ("image",)
+        if condition.rule is rules.differs or (condition.family in ("picture", "conversation", "length") and by_itself):
             request = replace(failing.request, max_tokens=SEARCH_TOKENS)
             self.triggers[condition.name] = Probe("file", make=lambda version: replace(request, version=version).case())
         if takes_turns := bool(failing.ruling and self._oracle and self._oracle.takes_turns):
@@ -179,6 +178,8 @@ class Explorer:
             condition.beside and not batches
         ):
             return "the engine cannot be asked for it"
+        if condition.rule in SAMPLER_RULES and any(check.stages == ("sampling",) for check in self._found.faults):
+            return "its greedy choice of tokens differs already"
         if condition.rule in SAMPLER_RULES and not self._can_judge_sampler():
             return "the checkpoint's own settings change its choice of tokens"
         if condition.name in _BASES or bench.replays(condition, request) or bench.uses_rule(condition, request):

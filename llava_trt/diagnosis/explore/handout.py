@@ -29,7 +29,7 @@ It exits with 0 once the fault is gone, and with 125 if it cannot tell, as `git 
 def hand_out(shrunk: Shrunk, asker: Asker, number: int) -> tuple[Trigger, dict[str, str]]:
     failing, stem = shrunk.failing, f"{TRIGGER_STEM}{number}"
     trigger, files = Trigger(description=shrunk.description, request=f"{stem}.json"), dict[str, Any]()
-    files[trigger.request] = failing.heard and failing.heard.body
+    files[f"{stem}.json"] = failing.heard and failing.heard.body
     # With no smaller request that passes, the nearest is its twin, or the same request sent alone.
     nearest = shrunk.neighbour.heard if shrunk.neighbour else None if failing.ruling else failing.twin
     if failing.condition.family == "picture" and failing.condition.rule is rules.same:

@@ -15,6 +15,7 @@ Level = Literal["words", "flat", "detail", "shape", "file", "choices", "text"]
 """The plainest evidence that shows a bug: a prompt of words, an image of some kind, the tokens, or their text."""
 
 NEW_TOKENS, SEARCH_TOKENS, ESSAY_TOKENS = 4, 12, 40
+SPECKLED_SIDE = 384
 TWINS = 3
 """Version 0 of a probe is for the search. Each proof takes this many of the others."""
 # Stored traces hold the reference's replies to these, so they never change.
@@ -128,6 +129,12 @@ def with_images(tiled: bool) -> list[Probe]:
         Probe("detail", lambda version: pictures.speckled(size(15 if tiled else 57, version))),
         Probe("shape", lambda version: pictures.speckled((900 + version, 200 if tiled else 560))),
     ]
+
+
+def fine_detail(tile_size: int | None) -> Probe:
+    """A little larger than the tower takes. Any smoother picture's resize is lost in 16 bits."""
+    side = tile_size or SPECKLED_SIDE
+    return Probe("detail", lambda version: pictures.speckled((side * 5 // 4 + version, side + 3)))
 
 
 def disguises(drops_alpha: bool) -> list[Probe]:

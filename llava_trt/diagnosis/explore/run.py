@@ -27,6 +27,13 @@ AS_LOGGED = "your requests' stop strings and streams"
 # How far rounding moves a logit of a trained model, where there is no reference to measure it on.
 _ROUNDING = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.06}
 _ROUNDED_ACTIVATIONS = 0.15
+_FAMILIES = {
+    "picture": "pictures of other formats and sizes",
+    "conversation": "conversations of other shapes",
+    "length": "prompts and replies longer than these",
+    "state": "requests that follow or accompany others",
+    "reply": "streaming, stop strings and sampling at a temperature above 0",
+}
 
 
 def most_requests(settings: DiagnoseOptions) -> int:
@@ -46,9 +53,8 @@ def explore_alone(
     for base in filter(None, map(by_name.get, (TEXT, PICTURE))):  # A model without a tower refuses a picture.
         if base.status == "refused" and (base.name == TEXT or not base.detail.startswith("HTTP 4")):
             found.skip(f"{base.name}, on which the engine failed ({base.detail})", essential=True)
-    judged = {one.family for one in found.conditions if one.status in ("agrees", "differs")}
-    wanted = ["length", "state", "reply", *["picture"] * (PICTURE in by_name and by_name[PICTURE].status != "refused")]
-    if only is None and (missing := [family for family in wanted if family not in judged]):
+    unjudged = _unjudged(found, PICTURE in by_name and by_name[PICTURE].status != "refused")
+    if only is None and (missing := [family for family in unjudged if family != "conversation"]):
         found.skip(f"any condition of {listed(missing, joiner='or')} (the report's table says why)", essential=True)
     found.skip("whether it answers as transformers does, which needs --reference")
     return explorer.files
@@ -56,6 +62,18 @@ def explore_alone(
 
 def explore(study: Study, settings: DiagnoseOptions, only: Collection[str] | None) -> dict[str, str]:
     """Gives the files of the requests that fail."""
+    files = _explore(study, settings, only)
+    for family in _unjudged(study.found, study.reference.profile.reads_images):
+        study.found.skip(f"{_FAMILIES[family]}, which were not explored")
+    return files
+
+
+def _unjudged(found: Measurements, has_pictures: bool) -> list[str]:
+    judged = {one.family for one in found.conditions if one.status in ("agrees", "differs") and not one.general}
+    return [family for family in _FAMILIES if family not in judged and (has_pictures or family != "picture")]
+
+
+def _explore(study: Study, settings: DiagnoseOptions, only: Collection[str] | None) -> dict[str, str]:
     subject, found, most = study.subject.subject, study.found, most_requests(settings)
     logged = [case for case, said in study.answers.items() if (case.stop or case.stream) and not said.error]
     if "requests" not in subject.takes or not (most or logged):

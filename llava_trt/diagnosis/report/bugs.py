@@ -22,7 +22,8 @@ def proof(found: Measurements) -> str:
     gives = "answer" if found.answered else "values"
     text = f"{changed} gives the engine's {gives} on {rows:,} of {count(of, 'fresh prompt')}."
     if found.search.whole:
-        return text
+        tipped = " On the others its odds match, and rounding tipped a close call." * (rows < close == of)
+        return text + tipped
     own = f" and on {count(bug.probes, 'plainer prompt')} of our own" * bool(bug.probes)
     return f"{text} The odds match too on {close or 'none'} of them{own}, so more may be wrong."
 

@@ -78,7 +78,7 @@ def _trigger(cause: Cause) -> str:
     sentences = []
     for trigger in filter(None, (one.trigger for one in cause.conditions)):
         script = f", and {trigger.script} tests for it" * bool(trigger.script)
-        sentences.append(f"{trigger.description} The request is {trigger.request}{script}.")
+        sentences.append(trigger.description + f" The request is {trigger.request}{script}." * bool(trigger.request))
     return " ".join(sentences)
 
 

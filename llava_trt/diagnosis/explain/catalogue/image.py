@@ -117,7 +117,7 @@ def recompress(run: Run, quality: int) -> None:
     "Remove the size limit before the image processor, or raise it above your images' sizes.",
     grid(
         has_images,
-        side=[2048, 1536, 1280, 1024, 768, 640, 512, 448, 384, 336, 256, 224, 192, 128, 96, 64],
+        side=[64, 96, 128, 192, 224, 256, 336, 384, 448, 512, 640, 768, 1024, 1280, 1536, 2048],
         resample=["BICUBIC", "LANCZOS"],
     ),
     fit="side",

@@ -70,6 +70,41 @@ def change_mask(run: Run, within: str) -> None:
 
 
 @entry(
+    "attention-mask",
+    "language decode",
+    "words",
+    "keeps the reply's tokens from attending to {hidden}",
+    "Let each step attend to every token before it, and to itself. Check what the KV cache holds, and its length.",
+    grid(
+        hidden=[
+            "the prompt",
+            "the image",
+            "the prompt's last token",
+            "earlier tokens of the reply",
+            "themselves",
+            "anything else",
+        ]
+    ),
+    tier=1,
+)
+def hide_from_reply(run: Run, hidden: str) -> None:
+    def mask(_: Any, is_image: Tensor) -> Tensor:
+        keys, start = torch.arange(len(is_image)), len(run.prompt)
+        queries = keys[:, None]
+        ways = {
+            "the prompt": keys < start,
+            "the image": is_image,
+            "the prompt's last token": keys == start - 1,
+            "earlier tokens of the reply": (keys >= start) & (keys != queries),
+            "themselves": keys == queries,
+            "anything else": keys != queries,
+        }
+        return ((queries >= keys) & ~((queries >= start) & ways[hidden]))[None, None]
+
+    run.give_decoder("attention_mask", mask)
+
+
+@entry(
     "logit-scale",
     "language",
     "words",

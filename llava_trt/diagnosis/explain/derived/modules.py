@@ -58,6 +58,18 @@ def change_frequencies(run: Run, modules: tuple[str, ...], value: float) -> None
         run.set(module, "inv_freq", (value ** -(torch.arange(len(own)) / len(own))).to(own) if value else own * 0)
 
 
+def spoil_frequencies(run: Run, modules: tuple[str, ...], how: str) -> None:
+    for module in map(run.model.get_submodule, modules):
+        own, half = module.inv_freq, len(module.inv_freq) // 2
+        ways = {
+            "turns the other way": -own,
+            "turns only the first half of the pairs": torch.cat([own[:half], 0 * own[half:]]),
+            "rounds the frequencies to bfloat16": own.bfloat16().to(own),
+            "rounds the frequencies to float16": own.half().to(own),
+        }
+        run.set(module, "inv_freq", ways[how])
+
+
 def change_rotary_axes(run: Run, modules: tuple[str, ...], how: str) -> None:
     def hook(_module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         places, first = inputs[1], torch.tensor([1, 0], device=inputs[1].device)
@@ -137,6 +149,9 @@ def _attributes(role: Role, fix: str) -> Iterator[Entry]:
             "rope", change_rotary_axes, f"{{how}} in {role.label}".format, fix, [{"how": how} for how in hows]
         )
         yield replace(axes, level="flat")
+        hows = ["turns the other way", "turns only the first half of the pairs"]
+        hows += [f"rounds the frequencies to {dtype}" for dtype in ("bfloat16", "float16")]
+        yield role.entry("rope", spoil_frequencies, f"{{how}} in {role.label}".format, fix, [{"how": x} for x in hows])
         bases = [0.0] if role.stage == "language" else [1e6, 1e5, 1e4, 100.0, 0.0]
         yield role.entry(
             "rope", change_frequencies, says_base, fix, [{"value": base} for base in bases], fit=("value",)

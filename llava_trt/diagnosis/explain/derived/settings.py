@@ -85,10 +85,11 @@ def entries(run: Run) -> Iterator[Entry]:
     if processor := run.image_processor:
         defaults = dict(_flat(_default(processor)))
         for key, own in _flat(json.loads(processor.to_json_string()) | run.options):
-            values = _values(key, own, defaults) + _sizes(processor, key, own)
+            values = _sizes(processor, key, own) + _values(key, own, defaults)
             if "size." in key and type(own) is int and not hasattr(processor, "merge_size"):
                 values = [side for side in values if side and side <= 3 * own]  # More would make thousands of tiles.
-            level = "detail" if key == "resample" else "shape" if _known(key)[0] == "resize-geometry" else "flat"
+            resizes = _known(key)[0] == "resize-geometry" or "size." in key
+            level = "detail" if key == "resample" else "shape" if resizes else "flat"
             yield from _entry(set_in_preprocessor, "preprocessor_config.json", key, own, values, "preprocess", level)
     yield from _of_tokenizer(run)
 
@@ -156,11 +157,12 @@ def _values(key: str, own: Any, defaults: Mapping[str, Any]) -> list[Any]:
 
 
 def _sizes(processor: Any, key: str, own: Any) -> list[int]:
+    """The smallest first. Its effect is the largest, so one pass shows whether the others are worth trying."""
     if not (type(own) is int and re.search(r"size\.|pixels", key)):
         return []
     if not hasattr(processor, "merge_size"):
         tile = (getattr(processor, "max_image_size", None) or {}).get("longest_edge", 0)
-        return [*(tile * tiles for tiles in range(1, 7)), *_SIDES]
+        return sorted({*(tile * tiles for tiles in range(1, 7)), *_SIDES})
     return [(processor.patch_size * processor.merge_size) ** 2 * tokens for tokens in _IMAGE_TOKENS]  # In pixels.
 
 
