@@ -1,6 +1,7 @@
 """Bugs from public reports that show on ordinary requests. They are written apart from the diagnosis.
 
-A seeded shuffle made the two halves. Whoever works on the diagnosis reads `practice*` and never `held_out*`.
+A seeded shuffle made `practice` and `held_out`. `fresh` is kept for the next blind test, so whoever works on the
+diagnosis does not read it.
 """
 
 from eval.reported_bugs import fresh, held_out, practice

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import llava_trt
+from eval import reported_bugs
 from eval.bug_bench import BugBench, named_bugs
 from eval.bug_cases import cases
 from eval.bug_engine import Engine
@@ -120,6 +121,24 @@ def test_a_trigger_that_exploring_found_is_used_to_name_the_bug(examiner):
     assert cause["bug"]["description"] == "moves every picture to the last user turn"
     assert cause["trigger"]
     assert "Your data never triggers it" in " ".join(result["summary"])
+
+
+@pytest.mark.usefixtures("exploring")
+@pytest.mark.parametrize(
+    ("title", "name"),
+    [
+        ("bilinear resize", "resize-filter"),
+        ("repetition penalty on by default", "penalty"),
+        pytest.param("image tokens all in the first row", "positions", marks=pytest.mark.peers),
+        pytest.param("image rows never spliced in", "image-rows", marks=pytest.mark.peers),
+    ],
+)
+def test_in_bfloat16_one_bug_is_named_and_is_the_only_cause(examiner, title, name):
+    [bug] = [one for one in reported_bugs.practice.BUGS if one.title == title]
+    options = {"reference": reported_bugs.checkpoint(examiner.folder / "reported", bug.model), "max_new_tokens": 12}
+    with serving(reported_bugs.make_engine(examiner.folder / "reported", bug, "bfloat16")) as url:
+        result = llava_trt.diagnose(url, examiner.questions("plain"), dtype="bfloat16", **options)
+    assert [cause["bug"] and cause["bug"]["name"] for cause in result["causes"]] == [name]
 
 
 class TestIgnoring:

@@ -240,3 +240,27 @@ def test_a_stage_of_the_callers_that_fails_on_tall_pictures_is_found(models):
 def test_an_option_that_cannot_apply_is_refused(options, words):
     with pytest.raises(UserError, match=words):
         llava_trt.diagnose("http://127.0.0.1:1/v1", **options)
+
+
+def test_a_pass_with_no_exploring_lists_what_that_leaves_out(checkpoint):
+    with serving(Engine(checkpoint)) as url:
+        gaps = llava_trt.diagnose(url, reference=checkpoint, dtype="float32", explore=0)["not_checked"]
+    assert "streaming, stop strings and sampling at a temperature above 0, which were not explored" in gaps
+    assert "prompts and replies longer than these, which were not explored" in gaps
+
+
+def test_with_no_folder_a_trigger_names_no_file(bugs):
+    with serving(make_engine(bugs, bug("top-p before"))) as url:
+        result = llava_trt.diagnose(url, dtype="float32")
+    assert [cause["trigger"]["request"] for cause in result["causes"]] == [None]
+    assert ".json" not in " ".join(result["summary"])
+
+
+def test_ctrl_c_with_no_reference_writes_what_is_known(checkpoint, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("llava_trt.diagnosis.explore.explorer.Explorer._settle", interrupt)
+    with serving(Engine(checkpoint)) as url, pytest.raises(KeyboardInterrupt):
+        llava_trt.diagnose(url, output=tmp_path)
+    assert json.loads((tmp_path / "diagnosis.json").read_text())["verdict"] == "inconclusive"

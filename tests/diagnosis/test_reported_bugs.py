@@ -14,13 +14,13 @@ from PIL import Image
 from eval.bug_engine import Job, load_model
 from eval.bug_sampling import Sampling
 from eval.bug_server import serving
-from eval.reported_bugs import STAGES, checkpoint, held_out, make_engine, practice
+from eval.reported_bugs import STAGES, checkpoint, fresh, held_out, make_engine, practice
 from eval.reported_bugs.base import QWEN
 from eval.reported_bugs.qwen_engine import QwenEngine
 from eval.triggered_bugs.client import ask, user
 from tests.support import tiny
 
-BUGS = practice.BUGS + held_out.BUGS
+BUGS = practice.BUGS + held_out.BUGS + fresh.BUGS
 ORDINARY = [
     (tiny.picture(7, (320, 240), "JPEG"), "describe this image"),
     (tiny.picture(8), "what is this"),
@@ -63,7 +63,7 @@ def test_the_halves_are_alike_and_share_no_report():
     titles, sources = len({bug.title for bug in BUGS}), len({bug.source for bug in BUGS})
     described = all(bug.truth and bug.stages and bug.stages <= STAGES for bug in BUGS)
     assert sizes == [(22, 11), (22, 11)]
-    assert titles == sources == 44
+    assert titles == sources == 64
     assert described
 
 

@@ -58,7 +58,7 @@ def _endings(scene: Scene) -> Iterator[Parameters]:
     run, seen = scene.run, scene.seen
     piece = run.tokenizer.convert_ids_to_tokens
     if passed := run.ends.intersection(seen.reply[:-1]):
-        yield from ({"tokens": tuple(piece(sorted(ends))), "ends": False} for ends in (run.ends, passed))
+        yield from ({"tokens": tuple(piece(sorted(ends))), "ends": False} for ends in (passed, run.ends))
     if seen.stopped:
         following = int(run.logits(run.prepare(seen.request), seen.reply)[-1].argmax())
         yield from ({"tokens": (piece(token),), "ends": True} for token in [*seen.reply[-1:], following])

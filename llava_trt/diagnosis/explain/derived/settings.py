@@ -38,6 +38,7 @@ _KNOWN: dict[str, tuple[str | None, list[Any]]] = {
     r"^(size|crop_size|do_pad|do_center_crop|do_resize)": ("resize-geometry", []),
 }
 _SIDES = [128, 224, 256, 336, 384, 448, 512, 768, 1024, 1536, 2048, 2560, 3072]
+_EVERY_LAYER = tuple(range(64))
 _IMAGE_TOKENS = [4, 16, 64, 128, 256, 512, 768, 1024, 1280, 2048, 4096]
 
 
@@ -114,6 +115,8 @@ def _entry(
     def spelt(value: Any) -> str:
         if key == "resample":
             return f"{value} ({Image.Resampling(value).name.lower()})"
+        if value == _EVERY_LAYER:
+            return "a list of every layer"
         return f"{value:.7g}" if isinstance(value, float) else json.dumps(value)
 
     def guess(scene: Scene) -> list[Parameters]:
@@ -149,7 +152,7 @@ def _values(key: str, own: Any, defaults: Mapping[str, Any]) -> list[Any]:
         values += [own * 2, own // 2, *([own - 1, own + 1] if abs(own) < 16 else [])]
     elif isinstance(own, list) and own and all(type(one) is int for one in own):
         values += [*map(list, permutations(own))] if len(own) < 4 else [own[::-1]]
-        values += [[], [one - 1 for one in own], [one + 1 for one in own], list(range(64))] * ("index" in key)
+        values += [[], [one - 1 for one in own], [one + 1 for one in own], _EVERY_LAYER] * ("index" in key)
     elif isinstance(own, list) and own and all(isinstance(one, float | str) for one in own):
         values += [[one] * len(own) for one in ([1.0] if isinstance(own[0], float) else dict.fromkeys(own))]
     default = defaults.get(key, own)

@@ -96,9 +96,9 @@ def entries(run: Run, roles: list[Role]) -> Iterator[Entry]:
 
 def _ways(run: Run, role: Role) -> Iterator[str | dict[str, Any]]:
     module, weight = role.first, getattr(role.first, "weight", None)
-    if any(name.endswith("bias") for name, _ in module.named_parameters()) and not isinstance(
-        module, torch.nn.ModuleList
-    ):
+    # If one child holds every bias, its own role says the same more exactly.
+    holders = {name.partition(".")[0] for name, _ in module.named_parameters() if name.endswith("bias")}
+    if ("bias" in holders or len(holders) > 1) and not isinstance(module, torch.nn.ModuleList):
         yield "with no bias"
     if not isinstance(weight, torch.Tensor):
         return
