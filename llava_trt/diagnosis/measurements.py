@@ -192,6 +192,8 @@ class Bug(Saved):
     """For each place, runs of transformers' tokens and the engine's, and whether they differ."""
     crops: list[str]
     """Transformers' pixels and the engine's, as base64 PNG."""
+    conditions: list[str] = Field(default_factory=list)
+    """Those whose failing request it explains."""
     faint: bool = False
     """It is smaller than rounding. `reproduces.rows` then counts the prompts whose odds it brings closer."""
 
@@ -214,9 +216,9 @@ class SearchResult(Saved):
     near: list[str] = Field(default_factory=list)
     """A sentence on each change that came close."""
     accepted: Accepted | None = None
-    conditions: list[str] = Field(default_factory=list)
-    """Those whose failing request the bugs reproduce. With any that are accepted, those bugs alone."""
     out_of_time: bool
+    cut_short: bool = False
+    """A bug was taken before every rival had been tried."""
     requests: int
     seconds: float
 

@@ -99,7 +99,8 @@ def run(
     close_study(study)
     known = {"language"} if explain_quantising(study, data.name, settings) else set()
     unknown = judge(found).unexplained or any(cause.stage not in known for cause in judged.causes)
-    files, study.ignored = exploring.explore(study, settings, only), settings.ignore
+    study.ignored = settings.ignore
+    files = exploring.explore(study, settings, only)
     if settings.search_seconds and (unknown or (study.triggers and not known)):
         from llava_trt.diagnosis.explain.naming import name_bugs  # It imports torch, which traces can do without.
 

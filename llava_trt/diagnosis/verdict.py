@@ -139,12 +139,13 @@ def _with_conditions(found: Measurements, causes: list[Cause], differing: list[T
     def shows(cause: Cause, one: Tried) -> bool:
         if cause.explored and not cause.bug:
             return set(cause.stages) == set(one.span)
-        if cause.bug and (search := found.search):
-            # To reproduce one request alone does not show that a fault of state may be accepted too.
-            if one.name in search.conditions and not (search.accepted and one.family == "state"):
-                return search.accepted is None or cause.is_in(search.accepted)
-            of_the_data = one.general and one.family == "your data"
-            if not of_the_data and (cause.is_in(search.accepted) or not (one.general or one.family == "state")):
+        if cause.bug and not (one.general and one.family == "your data"):
+            accepted = cause.is_in(found.search and found.search.accepted)
+            # A bug is tried on a request alone, which cannot clear the engine's caches and batches.
+            stateful = "batching" in one.span and not one.general
+            if one.name in cause.bug.conditions and not stateful:
+                return True
+            if accepted or not (one.general or stateful):
                 return False
         # A fault of every request is in the plain ones too, so it says nothing of an unusual one that is judged apart.
         apart = any(other.general for other in cause.conditions) and not one.general

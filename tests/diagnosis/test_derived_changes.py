@@ -173,6 +173,18 @@ class TestIgnoring:
             result = llava_trt.diagnose(url, reference=checkpoint, ignore=["stripped-space"], explore=150)
         assert (result["verdict"], result["conditions"]["a stream"]) == ("drift", "differs")
 
+    @pytest.mark.usefixtures("exploring")
+    def test_a_stale_cache_is_not_accepted_with_it(self, examiner):
+        engine = CASES["the reply is stripped"].engine(checkpoint := examiner.checkpoint("quiz"))
+        read, cached = engine.read_images, {}
+        engine.read_images = lambda files: read([cached.setdefault((len(one), one[:256]), one) for one in files])
+        with serving(engine) as url:
+            result = llava_trt.diagnose(url, reference=checkpoint, ignore=["stripped-space"])
+        assert (result["verdict"], result["conditions"]["a file that starts like an earlier one"]) == (
+            "drift",
+            "differs",
+        )
+
     @pytest.mark.parametrize(
         ("options", "words"),
         [({"ignore": ["spaces"]}, "no bug's name"), ({"ignore": ["rope"], "search_seconds": 0}, "needs the search")],

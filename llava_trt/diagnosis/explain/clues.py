@@ -18,6 +18,8 @@ Facet = Literal["input_ids", "pixel_values", "image_embeds", "odds", "choices", 
 TENSORS: tuple[Facet, ...] = ("input_ids", "pixel_values", "image_embeds")
 FAR = 1e6
 """The size of a difference that has no measure."""
+ALIKE = 0.2
+"""Two changes fit some odds alike if what one leaves beyond the other is under this share of the tolerance."""
 
 
 class Clue(NamedTuple):

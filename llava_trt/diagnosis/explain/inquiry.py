@@ -9,7 +9,7 @@ from llava_trt.diagnosis.explain.changes import Changes, names
 from llava_trt.diagnosis.explain.clues import Clue, Facet, clues_in
 from llava_trt.diagnosis.explain.observations import Observation
 from llava_trt.diagnosis.explain.observer import Observer
-from llava_trt.diagnosis.explain.proof import Proof, calls_for, is_settled, mostly, without
+from llava_trt.diagnosis.explain.proof import Proof, calls_for, is_as_good, is_settled, mostly, without
 from llava_trt.diagnosis.explain.search import OutOfTime, Search
 from llava_trt.diagnosis.explore import probes
 from llava_trt.diagnosis.explore.probes import Level
@@ -174,9 +174,11 @@ class Inquiry:
 
     def _could_tell(self, seen: Observation) -> bool:
         """Just over rounding, no new change could shrink the difference enough to count, though a rival may fit."""
-        misses = ((self.changed.miss(self.search.best, clue), clue) for clue in clues_in(seen, "file"))
-        far_off = any(miss.gap or miss.size > clue.shrink for miss, clue in misses)
-        return far_off or any(self.changed.reproduces(rival, seen) for rival in self.search.rivals[1:])
+        changed, (best, *rivals), clues = self.changed, self.search.rivals, clues_in(seen, "file")
+        if any((miss := changed.miss(best, clue)).gap or miss.size > clue.shrink for clue in clues):
+            return True
+        fitting = (rival for rival in rivals if changed.reproduces(rival, seen))
+        return any(calls_for(changed, rival, best, clue) for rival in fitting for clue in clues)
 
     def _test(self) -> Proof:
         search, proof = self.search, Proof(self.search.best)
@@ -207,8 +209,7 @@ class Inquiry:
             if needed := self._needed(proof, name, self._speaking_for(proof, name, results)):
                 proof.needed[name] = needed
         clues = [clue for needed in proof.needed.values() for clue in needed]
-        others = search.rivals[1:]
-        proof.rivals = [one for one in others if all(self.changed.miss(one, clue).passes for clue in clues)]
+        proof.rivals = [one for one in search.rivals[1:] if is_as_good(self.changed, one, proof.changes, clues)]
         return proof
 
     def _twin(self, probe: probes.Probe, version: int) -> Case:

@@ -75,9 +75,10 @@ def _search(observer: Observer, rows: list[Case], seconds: float) -> dict[str, s
     study.found.search = SearchResult(
         bugs=bugs,
         whole=bool(bugs) and proof.whole and len(proof.needed) == len(names(proof.changes)),
-        ruled_out=[] if inquiry.out_of_time else sorted(inquiry.search.tried - kept),
+        ruled_out=[] if inquiry.out_of_time or inquiry.search.cut_short else sorted(inquiry.search.tried - kept),
         near=_near_misses(inquiry, proof),
         out_of_time=inquiry.out_of_time,
+        cut_short=inquiry.search.cut_short,
         requests=observer.requests,
         seconds=round(time.monotonic() - start, 1),
     )
@@ -85,19 +86,23 @@ def _search(observer: Observer, rows: list[Case], seconds: float) -> dict[str, s
         one for one in proof.changes if one.entry.name in study.ignored and one.entry.name in proof.needed
     ):
         study.found.search.accepted = _accept(observer, accepted, rows)
-    if bugs:
-        study.found.search.conditions = _reproduced_conditions(inquiry, accepted or proof.changes)
+    for bug in bugs:
+        changes = accepted if bug.name in names(accepted) else proof.changes
+        bug.conditions = _conditions_of(inquiry, changes, bug.name)
     return handout(inquiry, proof, bugs) if bugs else {}
 
 
-def _reproduced_conditions(inquiry: Inquiry, changes: Changes) -> list[str]:
-    asked = {probe: seen for seen, probe in inquiry.probes.items()}
+def _conditions_of(inquiry: Inquiry, changes: Changes, name: str) -> list[str]:
+    """Those whose failing request the changes reproduce, and would not without this bug."""
+    asked, changed = {probe: seen for seen, probe in inquiry.probes.items()}, inquiry.changed
 
-    def holds(probe: Probe) -> bool:
+    def shows_it(probe: Probe) -> bool:
         seen = asked.get(probe) or inquiry.observer.observe(probe.case(0))
-        return bool(clues_in(seen, "file")) and inquiry.changed.reproduces(changes, seen)
+        clues = [clue for clue in clues_in(seen, "file") if clue.facet != "text"]
+        fails_without = any(not changed.miss(without(changes, name), clue).passes for clue in clues)
+        return fails_without and changed.reproduces(changes, seen)
 
-    return [name for name, probe in inquiry.study.triggers.items() if holds(probe)]
+    return [condition for condition, probe in inquiry.study.triggers.items() if shows_it(probe)]
 
 
 def _near_misses(inquiry: Inquiry, proof: Proof) -> list[str]:

@@ -154,7 +154,7 @@ class Observer:
         if plain.gap or not floor < plain.size < FAULT_MULTIPLE * floor or not (rough := self.rounded(clue.seen)):
             return usual
         own = self.changed.distance((), clue._replace(seen=rough))
-        return usual if own.size > FAULT_MULTIPLE * floor else max(NOISE_MULTIPLE * own.size, floor)
+        return min(max(NOISE_MULTIPLE * own.size, floor), usual)
 
     def _usual_tolerance(self, clue: Clue) -> float:
         return self._tolerances.get(clue.facet, 1)

@@ -7,7 +7,7 @@ from scipy import stats
 
 from llava_trt.diagnosis.explain.changed import ChangedReference
 from llava_trt.diagnosis.explain.changes import Change, Changes, names
-from llava_trt.diagnosis.explain.clues import Clue
+from llava_trt.diagnosis.explain.clues import ALIKE, Clue
 from llava_trt.diagnosis.explain.observations import Observation
 
 SHARE = 0.9
@@ -66,3 +66,10 @@ def calls_for(changed: ChangedReference, changes: Changes, fewer: Changes, clue:
     """Whether the clue is clearly further off with fewer changes."""
     miss = changed.miss(fewer, clue)
     return bool(miss.gap) or miss.size > max(1, clue.shrink * changed.miss(changes, clue).size)
+
+
+def is_as_good(changed: ChangedReference, rival: Changes, best: Changes, clues: Collection[Clue]) -> bool:
+    """The odds of several requests tell two changes apart by less than the rounding of each."""
+    odds = [clue for clue in clues if clue.has_odds]
+    excess = sum(changed.miss(rival, clue).size ** 2 - changed.miss(best, clue).size ** 2 for clue in odds)
+    return all(changed.miss(rival, clue).passes for clue in clues) and excess <= len(odds) * ALIKE**2

@@ -12,7 +12,7 @@ import numpy as np
 
 from llava_trt.diagnosis.explain.changed import ChangedReference
 from llava_trt.diagnosis.explain.changes import Change, Changes, Entry, Scene, names
-from llava_trt.diagnosis.explain.clues import BROKEN, FAR, Clue, Miss
+from llava_trt.diagnosis.explain.clues import ALIKE, BROKEN, FAR, Clue, Miss
 from llava_trt.diagnosis.explain.fitting import fitted
 from llava_trt.dtypes import Array
 
@@ -49,6 +49,8 @@ class Search:
         self.telling: list[Clue] = []
         """Those that called for a change."""
         self.tried: set[str] = set()
+        self.cut_short = False
+        """A change was taken before all its rivals had been tried."""
         self._misses: dict[Changes, Miss] = {}
         """Of the candidates for the clue in hand."""
 
@@ -86,24 +88,24 @@ class Search:
                     if not miss.gap and miss.size <= bar:
                         solved[one], until = miss.size, min(until, time.monotonic() + self._spare)
                 if time.monotonic() > until:
-                    break
+                    raise OutOfTime
         except OutOfTime:
             if not solved:
                 raise
+            self.cut_short = True
         if solved:
             self.clues.append(clue)
             self.telling.append(clue)
             least = min(solved.values())
-            # Many odds together tell two changes apart by less than the rounding of each.
-            most = math.hypot(least, bar / 3) if clue.has_odds else 2 * least + bar / 4
-            as_good = dict.fromkeys(self._pruned(one) for one in solved if solved[one] <= most)
-            self.rivals = _varied(sorted(as_good, key=self._complexity))
+            closest = [one for one in solved if not clue.has_odds or solved[one] <= math.hypot(least, ALIKE)]
+            as_good = {self._pruned(one): one not in closest for one in solved if solved[one] <= 2 * least + bar / 4}
+            self.rivals = _varied(sorted(as_good, key=lambda one: (len(one), as_good[one], *self._complexity(one))))
         return bool(solved)
 
-    def _complexity(self, changes: Changes) -> tuple[int, int, list[int]]:
+    def _complexity(self, changes: Changes) -> tuple[int, list[int]]:
         """A setting comes first, as it gives the exact fix."""
         places = [self.entries.index(change.entry) for change in changes]
-        return len(changes), sum(change.entry.about is None for change in changes), places
+        return sum(change.entry.about is None for change in changes), places
 
     def miss(self, changes: Changes, clue: Clue) -> Miss:
         if time.monotonic() > self.deadline:
@@ -145,7 +147,7 @@ class Search:
         spoils = clue.level != "words" and any(one.facet == "odds" for one in self.clues)
         rare = [entry for entry in entries if entry.tier and not (spoils and entry.level == "words")]
         entries = [entry for entry in entries if not entry.tier]
-        near = [entry for entry in entries if entry.level == clue.level or (entry.stacks and reached.gap)]
+        near = [entry for entry in entries if _is_near(entry, clue) or (entry.stacks and reached.gap)]
         far = [entry for entry in entries if entry not in near]
         expanded = list[Changes]()
 
@@ -259,6 +261,12 @@ def _can_fit(change: Change) -> bool:
 
 def _promising(miss: Miss, before: Miss) -> bool:
     return miss.gap < before.gap or miss.rank < PROMISING * before.rank
+
+
+def _is_near(entry: Entry, clue: Clue) -> bool:
+    """Any setting of the image processor can alter a picture's detail, and costs no pass where it does not."""
+    alters_detail = bool(entry.about) and entry.stages == ("preprocess",) and clue.level in ("detail", "shape")
+    return entry.level == clue.level or alters_detail
 
 
 def _bears_on(entry: Entry, clue: Clue) -> bool:

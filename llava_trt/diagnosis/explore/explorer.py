@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import chain, count, zip_longest
 from typing import Any
 
+from llava_trt.diagnosis.checks.decoding import IGNORED
 from llava_trt.diagnosis.checks.flips import is_degenerate
 from llava_trt.diagnosis.explore import rules
 from llava_trt.diagnosis.explore.asking import Refused, Spent
@@ -19,7 +20,7 @@ from llava_trt.diagnosis.explore.probes import SEARCH_TOKENS, Probe
 from llava_trt.diagnosis.explore.requests import Request
 from llava_trt.diagnosis.explore.shrinking import shrink
 from llava_trt.diagnosis.explore.trials import SAMPLER_RULES, Bench, Trial
-from llava_trt.diagnosis.measurements import Measurements, Tried
+from llava_trt.diagnosis.measurements import GENERATION_SETTINGS, Measurements, Tried
 from llava_trt.diagnosis.recording.input_steps import IMAGE
 from llava_trt.diagnosis.subjects.protocol import Subject
 from llava_trt.diagnosis.subjects.server import ServerSubject
@@ -94,8 +95,8 @@ class Explorer:
             return self.bench.run(condition, request if keeps else replace(request, version=next(versions)))
 
         by_itself = failing.ruling or not condition.twin or failing.span == ("image",)
-        if condition.rule is rules.differs or (condition.family in ("picture", "conversation", "length") and by_itself):
-            request = replace(failing.request, max_tokens=SEARCH_TOKENS)
+        if condition.family in ("picture", "conversation", "length") and by_itself:
+            request = replace(failing.request, max_tokens=max(failing.request.max_tokens, SEARCH_TOKENS))
             self.triggers[condition.name] = Probe("file", make=lambda version: replace(request, version=version).case())
         if takes_turns := bool(failing.ruling and self._oracle and self._oracle.takes_turns):
             self._found.note("A failing request was not shrunk, as the two sides do not fit in memory together.")
@@ -178,7 +179,9 @@ class Explorer:
             condition.beside and not batches
         ):
             return "the engine cannot be asked for it"
-        if condition.rule in SAMPLER_RULES and any(check.stages == ("sampling",) for check in self._found.faults):
+        if condition.rule is rules.differs and any(check.name == IGNORED for check in self._found.faults):
+            return "the engine gives the same reply to different pictures already"
+        if condition.rule in SAMPLER_RULES and self._sampler_is_at_fault():
             return "its greedy choice of tokens differs already"
         if condition.rule in SAMPLER_RULES and not self._can_judge_sampler():
             return "the checkpoint's own settings change its choice of tokens"
@@ -187,6 +190,13 @@ class Explorer:
         if condition.replayed:
             return "it needs a reference" + " that agrees with the engine on a plain request" * bool(self._oracle)
         return "it needs log-probabilities"
+
+    def _sampler_is_at_fault(self) -> bool:
+        """A fault that may yet be accepted must not hide others."""
+        faults = (check for check in self._found.faults if check.name != GENERATION_SETTINGS)
+        return any(check.stages == ("sampling",) for check in faults) and not (
+            self._oracle and self._oracle.study.ignored
+        )
 
     def _can_judge_sampler(self) -> bool:
         if self._oracle is None:

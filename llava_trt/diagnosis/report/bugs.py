@@ -9,6 +9,8 @@ def wrong(found: Measurements, bug: Bug) -> str:
         either = " or it ".join([bug.description, *bug.rivals.values()])
         return f"Either the engine {either}. Its output is the same each way, so we cannot tell which. {proof(found)}"
     also = f" The value is not certain: the evidence also fits an engine that {bug.also[0]}." if bug.also else ""
+    if found.search and found.search.cut_short:
+        also += " There was no time to try every other kind of bug that might look the same."
     return f"The engine {bug.description}.{also} {proof(found)}"
 
 

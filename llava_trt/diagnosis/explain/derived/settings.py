@@ -89,8 +89,7 @@ def entries(run: Run) -> Iterator[Entry]:
             values = _sizes(processor, key, own) + _values(key, own, defaults)
             if "size." in key and type(own) is int and not hasattr(processor, "merge_size"):
                 values = [side for side in values if side and side <= 3 * own]  # More would make thousands of tiles.
-            resizes = _known(key)[0] == "resize-geometry" or "size." in key
-            level = "detail" if key == "resample" else "shape" if resizes else "flat"
+            level = "detail" if key == "resample" else "shape" if _known(key)[0] == "resize-geometry" else "flat"
             yield from _entry(set_in_preprocessor, "preprocessor_config.json", key, own, values, "preprocess", level)
     yield from _of_tokenizer(run)
 
