@@ -99,7 +99,7 @@ def run(
     close_study(study)
     known = {"language"} if explain_quantising(study, data.name, settings) else set()
     unknown = judge(found).unexplained or any(cause.stage not in known for cause in judged.causes)
-    study.ignored = settings.ignore
+    study.ignored, study.resizer_is_open = settings.ignore, not (settings.resizer or "pipeline" in subject.shows)
     files = exploring.explore(study, settings, only)
     if settings.search_seconds and (unknown or (study.triggers and not known)):
         from llava_trt.diagnosis.explain.naming import name_bugs  # It imports torch, which traces can do without.

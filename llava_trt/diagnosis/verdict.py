@@ -140,7 +140,7 @@ def _with_conditions(found: Measurements, causes: list[Cause], differing: list[T
         if cause.explored and not cause.bug:
             return set(cause.stages) == set(one.span)
         if cause.bug and not (one.general and one.family == "your data"):
-            accepted = cause.is_in(found.search and found.search.accepted)
+            accepted = cause.is_in(found.search.accepted if found.search else None)
             # A bug is tried on a request alone, which cannot clear the engine's caches and batches.
             stateful = "batching" in one.span and not one.general
             if one.name in cause.bug.conditions and not stateful:

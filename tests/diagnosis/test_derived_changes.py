@@ -79,6 +79,20 @@ def test_a_setting_is_named_with_both_values_and_its_script_reproduces_it(checkp
     assert plain != changed == served
 
 
+def test_a_bug_is_named_whole_though_it_hides_that_the_engine_resizes_with_torchvision(examiner):
+    engine = Engine(checkpoint := examiner.checkpoint("llava"))
+    engine.image_processor = engine.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
+        checkpoint, backend="torchvision"
+    )
+    engine.decoder.rotary_emb.inv_freq **= 1.5
+    with serving(engine) as url:
+        result = llava_trt.diagnose(
+            url, examiner.questions("plain"), reference=checkpoint, max_new_tokens=4, dtype="float32"
+        )
+    assert ([bug["name"] for bug in named_bugs(result)], result["search"]["whole"]) == (["rope"], True)
+    assert "resized with torchvision" in " ".join(result["summary"])
+
+
 @pytest.mark.parametrize("fault", ["setting", "weights"])
 def test_a_family_with_no_code_of_its_own_is_searched(checkpoints, fault):
     model = loaded(checkpoint := checkpoints("gemma3"))

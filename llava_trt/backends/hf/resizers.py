@@ -20,14 +20,14 @@ def with_torchvision(pipeline: Pipeline) -> Pipeline | None:
     single, grouped = pipeline.preprocess, pipeline.preprocess_grouped
     if pipeline.hidden or not isinstance(single, PREPROCESSORS):
         return None
-    if (twin := _torchvision_twin(single.image_processor)) is None:
+    if (twin := torchvision_twin(single.image_processor)) is None:
         return None
     if isinstance(grouped, vision.Preprocessor):
         grouped = replace(grouped, image_processor=twin)
     return replace(pipeline, preprocess=replace(single, image_processor=twin), preprocess_grouped=grouped)
 
 
-def _torchvision_twin(image_processor: Any) -> Any:
+def torchvision_twin(image_processor: Any) -> Any:
     name = type(image_processor).__name__
     if not name.endswith("Pil"):
         return None

@@ -83,6 +83,8 @@ class Study(Meeting):
     triggers: dict[str, Probe] = field(default_factory=dict)
     """The failing requests that exploring has found, by condition."""
     ignored: Sequence[str] = ()
+    resizer_is_open: bool = False
+    """The user chose none, and the subject may have either."""
     claimed: set[int] = field(default_factory=set)
     """The places in `found.checks` of the findings of those checks that have ended."""
     _results: dict[object, Any] = field(default_factory=dict, init=False)

@@ -31,9 +31,7 @@ class Inquiry:
         self.observer, self.study, self.changed = observer, observer.study, observer.changed
         self._seconds = seconds
         self._deadline = time.monotonic() + seconds
-        self.search = Search(
-            self.changed, observer.entries, time.monotonic() + SEARCH_SHARE * seconds, SPARE_SHARE * seconds
-        )
+        self.search = Search(observer, time.monotonic() + SEARCH_SHARE * seconds, SPARE_SHARE * seconds)
         flipped = [case for case in self.study.flipped if case in rows]
         most = min(SEARCH_ROWS, max(len(rows) // 3, 1))
         chosen = spread(flipped, min(len(flipped) // 2, most // 2)) + spread(rows, most)

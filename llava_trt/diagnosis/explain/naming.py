@@ -18,6 +18,7 @@ from llava_trt.diagnosis.explain.inquiry import Inquiry
 from llava_trt.diagnosis.explain.observations import Observation
 from llava_trt.diagnosis.explain.observer import Observer
 from llava_trt.diagnosis.explain.proof import Proof, without
+from llava_trt.diagnosis.explain.search import OtherResizer
 from llava_trt.diagnosis.explore.probes import Probe
 from llava_trt.diagnosis.measurements import Accepted, Bug, Reproduction, SearchResult
 from llava_trt.diagnosis.recording.sides import Unavailable, torch_model
@@ -64,13 +65,14 @@ def _with_observer(study: Study, what: str, work: Callable[[Observer, list[Case]
 def _search(observer: Observer, rows: list[Case], seconds: float) -> dict[str, str]:
     study, start = observer.study, time.monotonic()
     with progress(f"Searching for the bug, for up to about {seconds:.0f} s"):
-        inquiry = Inquiry(observer, rows, seconds)
-        proof = inquiry.run()
+        inquiry, proof = _inquire(observer, rows, start + seconds)
         if inquiry.found_no_difference and study.found.faults and not study.floors.precision.is_narrow:
-            observer.look_closer()
-            inquiry = Inquiry(observer, rows, start + seconds - time.monotonic())
-            proof = inquiry.run()
+            inquiry.observer.look_closer()
+            inquiry, proof = _inquire(inquiry.observer, rows, start + seconds)
         bugs = _bugs(inquiry, proof) if proof.needed else []
+    if inquiry.observer is not observer:
+        observer = inquiry.observer
+        study.found.note("The search for the bug resized with torchvision, since that fits the engine.")
     kept = {name for rival in inquiry.search.rivals for name in names(rival)}
     study.found.search = SearchResult(
         bugs=bugs,
@@ -90,6 +92,17 @@ def _search(observer: Observer, rows: list[Case], seconds: float) -> dict[str, s
         changes = accepted if bug.name in names(accepted) else proof.changes
         bug.conditions = _conditions_of(inquiry, changes, bug.name)
     return handout(inquiry, proof, bugs) if bugs else {}
+
+
+def _inquire(observer: Observer, rows: list[Case], deadline: float) -> tuple[Inquiry, Proof]:
+    inquiry = Inquiry(observer, rows, deadline - time.monotonic())
+    try:
+        return inquiry, inquiry.run()
+    except OtherResizer:
+        other = observer.with_other_resizer
+        assert other
+        other.requests = observer.requests
+        return _inquire(other, rows, deadline)
 
 
 def _conditions_of(inquiry: Inquiry, changes: Changes, name: str) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from llava_trt.backends.hf.generic.inputs import with_image_processor
+from llava_trt.backends.hf.resizers import torchvision_twin
 from llava_trt.diagnosis.checks.study import Study, shown_before
 from llava_trt.diagnosis.explain import catalogue  # noqa: F401
 from llava_trt.diagnosis.explain.changed import ChangedReference
@@ -65,7 +66,9 @@ class Observer:
         }
         model = torch_model(reference)
         self.model_class = type(model).__name__
+        self._model, self._processor = model, processor
         self._start = partial(Run, model, processor, self.settings)
+        self._has_stored_features = True
         self._earlier = _Images(list(study.answers)[:256])
         self.changed = self.changed_after(self._earlier)
         self._spelling = spelling_of(reference.tokenizer)
@@ -94,6 +97,17 @@ class Observer:
     def look_closer(self) -> None:
         """For a fault that only many requests together have shown. Float32 often rounds far less than is allowed."""
         self._tolerances["odds"] /= CLOSER
+
+    @cached_property
+    def with_other_resizer(self) -> "Observer | None":
+        """A fault can hide from the checks that the subject resizes with torchvision, which is no fault."""
+        if not (self.study.resizer_is_open and (twin := torchvision_twin(self.image_processor))):
+            return None
+        other = copy.copy(self)
+        other.image_processor, other.with_other_resizer, other._has_stored_features = twin, None, False
+        other._start = partial(Run, self._model, with_image_processor(self._processor, twin), self.settings)
+        other.changed = other.changed_after(self._earlier)
+        return other
 
     def changed_after(self, earlier: Sequence[bytes]) -> ChangedReference:
         """For a subject that was sent these pictures before."""
@@ -174,5 +188,9 @@ class Observer:
     def _image_rows(self, case: Case) -> Array | None:
         """Another model's decoder may take more of a picture than its rows."""
         reference = self.study.reference
-        records = stored_features(reference.side, case) if reference.profile.facts.described else None
+        records = (
+            stored_features(reference.side, case)
+            if self._has_stored_features and reference.profile.facts.described
+            else None
+        )
         return np.concatenate([one["values"] for one in records]) if records else None

@@ -10,10 +10,10 @@ from itertools import combinations
 
 import numpy as np
 
-from llava_trt.diagnosis.explain.changed import ChangedReference
 from llava_trt.diagnosis.explain.changes import Change, Changes, Entry, Scene, names
 from llava_trt.diagnosis.explain.clues import ALIKE, BROKEN, FAR, Clue, Miss
 from llava_trt.diagnosis.explain.fitting import fitted
+from llava_trt.diagnosis.explain.observer import Observer
 from llava_trt.dtypes import Array
 
 MOST_BUGS, MOST_CHANGES = 3, 6
@@ -23,7 +23,7 @@ KEPT = 12
 FITTED, PAIRED = 4, 6
 NEAR = 0.5
 """A change that takes away this share of a difference is worth a mention."""
-PROMISING = 0.7
+PROMISING, CLOSE = 0.7, 0.25
 MOST_PASSES, MOST_ROUNDS = 600, 24
 """For one clue."""
 _BEFORE = {
@@ -37,10 +37,15 @@ class OutOfTime(Exception):
     pass
 
 
+class OtherResizer(Exception):
+    """Some changes reproduce a clue only if transformers resizes with torchvision."""
+
+
 class Search:
-    def __init__(self, changed: ChangedReference, entries: list[Entry], deadline: float, spare: float) -> None:
+    def __init__(self, observer: Observer, deadline: float, spare: float) -> None:
         """Once a clue is reproduced, the search for rivals may take `spare` seconds."""
-        self.changed, self.entries, self.deadline, self._spare = changed, entries, deadline, spare
+        self.changed, self.entries, self.deadline, self._spare = observer.changed, observer.entries, deadline, spare
+        self._observer = observer
         self.near: dict[Change, float] = {}
         """For the clues that were not reproduced, the change that came closest, and how much it took away."""
         self.rivals: list[Changes] = [()]
@@ -69,6 +74,7 @@ class Search:
         """Add or revise changes until the clue is reproduced too."""
         start, self._misses = self.miss(self.best, clue), {}
         bar = SOLVED if start.gap else min(SOLVED, start.size / clue.shrink)
+        self._doubt_resizer(self.best, clue)
         try:
             return any(self._settles(candidates, clue, bar) for candidates in self._rounds(clue))
         finally:
@@ -87,6 +93,8 @@ class Search:
                     self._misses[one] = miss
                     if not miss.gap and miss.size <= bar:
                         solved[one], until = miss.size, min(until, time.monotonic() + self._spare)
+                    elif not solved and miss.size < CLOSE * self.miss(self.best, clue).size:
+                        self._doubt_resizer(one, clue)
                 if time.monotonic() > until:
                     raise OutOfTime
         except OutOfTime:
@@ -101,6 +109,13 @@ class Search:
             as_good = {self._pruned(one): one not in closest for one in solved if solved[one] <= 2 * least + bar / 4}
             self.rivals = _varied(sorted(as_good, key=lambda one: (len(one), as_good[one], *self._complexity(one))))
         return bool(solved)
+
+    def _doubt_resizer(self, changes: Changes, clue: Clue) -> None:
+        sees_pixels = clue.seen.case.has_images and (clue.has_odds or clue.facet == "image_embeds")
+        if sees_pixels and (other := self._observer.with_other_resizer):
+            miss, own = other.changed.miss(changes, clue), self.miss(changes, clue)
+            if not miss.gap and miss.size <= min(SOLVED, own.size / clue.shrink):
+                raise OtherResizer
 
     def _complexity(self, changes: Changes) -> tuple[int, list[int]]:
         """A setting comes first, as it gives the exact fix."""
