@@ -75,7 +75,11 @@ def diagnose(
         if arguments.settings.record_only:
             return record_only(opener, arguments)
         only = earlier.conditions if earlier else None
-        if arguments.alone:
+        if arguments.kind and arguments.kind.holds_replies:
+            from llava_trt.diagnosis.logged.run import diagnose_log
+
+            found, cases, files = diagnose_log(opener, arguments), [], dict[str, str]()
+        elif arguments.alone:
             (subject, found), cases = opener.open_alone(earlier), []
             try:
                 files = explore_alone(subject, arguments.loading.dtype, arguments.settings, found, only)

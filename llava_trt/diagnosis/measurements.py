@@ -256,6 +256,24 @@ class Tried(Saved):
         return f"With {self.name}, {self.detail}."
 
 
+class Deviant(Saved):
+    index: Index
+    question: str
+    evidence: str
+    """A sentence on how far its reply lies from the reference's odds."""
+
+
+class Logged(Saved):
+    """What came of replaying a log's replies."""
+
+    replies: int
+    sampled: int
+    worst: list[Deviant]
+    """Those that deviate most, the worst first."""
+    in_common: list[str]
+    """A sentence on each thing that sets the deviating requests apart."""
+
+
 class Repeat(Saved):
     """What --recheck needs."""
 
@@ -282,6 +300,9 @@ class Measurements(Saved):
     engine: str
     reference: str
     """Empty if the engine was only held against itself."""
+    reference_kind: str = "transformers in float32"
+    against_engine: bool = False
+    """The reference is another engine or a recording, so a difference need not be a mistake."""
     environment: dict[str, dict[str, str]] = Field(default_factory=dict)
     reference_settings: str = ""
     """In sentences."""
@@ -330,6 +351,7 @@ class Measurements(Saved):
     reproduced: dict[str, list[Index]] = Field(default_factory=dict)
     """By stage: flips that no swap restored, and that transformers makes too when given that stage's output."""
     search: SearchResult | None = None
+    logged: Logged | None = None
     conditions: list[Tried] = Field(default_factory=list)
     explored: int = 0
     """How many requests of our own were sent for those."""

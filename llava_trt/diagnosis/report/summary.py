@@ -10,10 +10,11 @@ from llava_trt.diagnosis.report import bugs
 from llava_trt.diagnosis.stages import TABLE
 from llava_trt.diagnosis.verdict import Cause, Judged
 from llava_trt.multiple_choice.comparison import SIGNIFICANCE
-from llava_trt.wording import count, listed, number, sentence
+from llava_trt.wording import count, listed, number, place, sentence
 
 # Fields are only ever added.
 FORMAT_VERSION = 1
+SHOWN_DEVIANTS = 3
 
 
 class Account(NamedTuple):
@@ -33,6 +34,9 @@ def headline(found: Measurements, judged: Judged) -> str:
     if not found.reference:
         agreeing = count(sum(one.status == "agrees" for one in found.conditions), "condition")
         text = f"the engine agrees with itself under {agreeing}"
+    elif found.logged:
+        replies = count(found.logged.replies, "logged reply", "logged replies")
+        text = f"transformers replayed {replies}, {found.logged.sampled or 'none'} of them sampled"
     elif not found.rows:
         text = "no answer was compared yet"
     elif not found.answered:
@@ -162,6 +166,8 @@ def title(cause: Cause) -> str:
 
 
 def cost(found: Measurements, cause: Cause) -> str:
+    if found.logged:
+        return "A log cannot show which answers it changed. Diagnose the engine itself on these requests to count them."
     if cause.explored and cause.reproduced:
         return f"It changes {count(len(cause.reproduced), 'answer')}."
     if cause.explored and found.rows and not found.own_data:
@@ -234,6 +240,13 @@ def quality(found: Measurements) -> str:
     )
 
 
+def deviants(found: Measurements) -> list[str]:
+    if not found.logged:
+        return []
+    worst = [f"{place(one.index).capitalize()}: {one.evidence}" for one in found.logged.worst[:SHOWN_DEVIANTS]]
+    return [" ".join(["These deviate most.", *worst])] * bool(worst) + found.logged.in_common
+
+
 def degeneracy(found: Measurements) -> str:
     if not found.degenerate:
         return ""
@@ -261,7 +274,7 @@ def summary(found: Measurements, judged: Judged) -> list[str]:
         lines += [f"{label}{which}: {text}" for label, text in zip(LABELS, one, strict=True)]
     lines.append(quality(found))
     lines += [f"Evidence ({title(cause)}): {cause.evidence}" for cause in judged.causes]
-    lines += [agreement(judged), explored(found), remainder(found, judged)]
+    lines += [*deviants(found), agreement(judged), explored(found), remainder(found, judged)]
     lines += [f"Both sides were given {asked(found)}." * (0 < found.questions < found.rows), *doubts]
     return [line for line in [*lines, degeneracy(found), *found.notes, found.reference_settings] if line]
 
@@ -290,6 +303,7 @@ def result(found: Measurements, judged: Judged) -> dict[str, Any]:
         "evidence": found.evidence and found.evidence.model_dump(exclude={"has_odds"}),
         "recheck": found.earlier
         and [one.model_dump(mode="json") | {"now": judged.fate_of(one)} for one in found.earlier],
+        "logged": found.logged and found.logged.model_dump(),
         "conditions": {one.name: one.status for one in found.conditions},
         "not_checked": found.not_checked,
         "stages": judged.stages,

@@ -148,6 +148,8 @@ class Subject:
 
     # The rest is for the subjects that come with llava-trt.
 
+    holds_replies: ClassVar[bool] = False
+    """It is a log of replies that were already given."""
     raw_prompts: bool = True
     """It takes prompts that skip the chat template."""
 
