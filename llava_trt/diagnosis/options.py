@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from llava_trt.options import DType
 from llava_trt.requests.options import DataOptions
 
 REPORT_FILE, RESULT_FILE, MEASUREMENTS_FILE = "report.html", "diagnosis.json", "measurements.json"
@@ -43,6 +44,8 @@ class DiagnoseOptions(DataOptions):
     """Accept the bug of this name, such as stripped-space, and judge the rest. Repeat the flag for several."""
     resizer: Resizer | None = None
     """Which of its two resizers transformers uses. Default: the engine's if that shows, and else pillow."""
+    reference_dtype: DType | None = None
+    """The dtype that transformers runs in. 16 bits hide small faults. Default: float32 if it fits in any way."""
     traces: Path | None = None
     """The folder for the reference's traces. Default: one in the cache."""
     record_only: bool = False

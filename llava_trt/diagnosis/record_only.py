@@ -60,7 +60,7 @@ def record_only(opener: Opener, arguments: Arguments) -> dict[str, Any]:
     baseline = Baseline(reference, opener.cases(reference), options, limit)
     visible = SHOWABLE - overlap(reference.profile).unshown
     for precision in plan.precisions:
-        flows, floors, _ = record_reference(baseline, precision, options.sweep, visible)
+        flows, floors, _ = record_reference(baseline, precision.against(reference.profile), options.sweep, visible)
         # The rest is needed only for an engine that drifts.
         for point in visible.intersection(tensors.POINTS):
             floors.of_span(point, visible)
@@ -79,6 +79,7 @@ def record_only(opener: Opener, arguments: Arguments) -> dict[str, Any]:
     return {
         "traces": str(options.traces),
         "reference": reference.source.name,
+        "reference_dtype": reference.dtype,
         "rows": len(baseline.cases),
         "controls": len(baseline.controls),
         "floors": [precision.name for precision in plan.precisions],

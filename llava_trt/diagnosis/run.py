@@ -91,6 +91,9 @@ def run(
     found = rounds.next()
     study = examine(subject, cases, data.questions, precision, settings, scorer, found, rounds.announce)
     rounds.doubt_what_vanished()
+    narrow = subject.reference.dtype != "float32"
+    if narrow and found.earlier and not settings.reference_dtype:
+        found.skip("the earlier faults in float32, which does not fit now (or give --reference-dtype)", essential=True)
     if assumed:
         doubt_assumed_rounding(found, assumed)
 
@@ -101,11 +104,15 @@ def run(
     unknown = judge(found).unexplained or any(cause.stage not in known for cause in judged.causes)
     study.ignored, study.resizer_is_open = settings.ignore, not (settings.resizer or "pipeline" in subject.shows)
     files = exploring.explore(study, settings, only)
-    if settings.search_seconds and (unknown or (study.triggers and not known)):
+    searches = settings.search_seconds and (unknown or (study.triggers and not known))
+    looks_beneath = settings.sweep and precision.is_narrow and not judged.causes
+    if narrow and (searches or looks_beneath):
+        found.skip("the search for the bug, which needs the reference in float32 to tell bugs from its rounding")
+    elif searches:
         from llava_trt.diagnosis.explain.naming import name_bugs  # It imports torch, which traces can do without.
 
         files |= name_bugs(study, settings.search_seconds)
-    elif settings.sweep and precision.dtype != "float32" and not judged.causes:
+    elif looks_beneath and precision.dtype != "float32":
         from llava_trt.diagnosis.explain.naming import name_faint_bugs
 
         name_faint_bugs(study)

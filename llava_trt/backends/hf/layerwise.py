@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,15 +13,28 @@ from llava_trt.memory import return_freed_memory
 # An attribute of a weight that is held narrow: a function that writes its float32 values into a tensor.
 _WRITER = "llava_trt_writer"
 Writer = Callable[[torch.Tensor], object]
+# No power of two, so it shifts values against the grid of their dtype. Below 1, so none overflows.
+_SHIFT = 11 / 16
+_ROUNDED_AT_ONCE = 2**18
 
 
-def casting_as_they_run(layers: Iterable[Any], dtype: torch.dtype) -> ExitStack:
-    """Until the result is closed."""
+def casting_as_they_run(layers: Iterable[Any], dtype: torch.dtype, afresh: bool = False) -> ExitStack:
+    """Until the result is closed. `afresh` has 16-bit weights written by `round_afresh`."""
 
     def writer(weight: torch.Tensor) -> Writer | None:
+        if afresh:
+            return partial(round_afresh, weight.data)
         return None if weight.dtype == dtype else _copier(weight.data)
 
     return _swapping(layers, dtype, writer)
+
+
+def round_afresh(values: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Write 16-bit values with a new error, of the size of the one that they got when they were rounded."""
+    rows = max(_ROUNDED_AT_ONCE // max(values.shape[1:].numel(), 1), 1)
+    for source, part in zip(*(torch.atleast_1d(one).split(rows) for one in (values, target)), strict=True):
+        part.copy_((source * _SHIFT).float() / _SHIFT if source.element_size() == 2 else source)
+    return target
 
 
 def layer_matrices(model: Any) -> dict[str, torch.Tensor]:

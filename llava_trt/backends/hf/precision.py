@@ -1,4 +1,4 @@
-"""Makes a loaded float32 model compute as an engine does, to measure what rounding alone costs."""
+"""Makes a loaded model compute as an engine does, to measure what rounding alone costs."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,10 +11,11 @@ import torch
 
 from llava_trt.backends.hf.anatomy import Anatomy, weights_of
 from llava_trt.backends.hf.families import VisionFamily, family_of
-from llava_trt.backends.hf.layerwise import casting_as_they_run, is_narrow, written_by
+from llava_trt.backends.hf.layerwise import casting_as_they_run, is_narrow, round_afresh, written_by
 from llava_trt.backends.hf.runtime import to_numpy
 from llava_trt.graphs.quantize import LEVELLING_EPSILON, Quantized, Scheme, quantize, scheme_for, tower_scheme
 from llava_trt.graphs.weight_plan import HEAD_PRODUCT, PlannedWeights, modules_of, product_of
+from llava_trt.memory import require_memory
 from llava_trt.options import Quantization
 
 Rounding = Quantization | PlannedWeights | None
@@ -111,10 +112,11 @@ def _round_input(scheme: Scheme, _layer: Any, inputs: tuple[torch.Tensor]) -> to
 
 
 @contextmanager
-def computing_in(model: Any, dtype: str, vision_dtype: str) -> Iterator[None]:
+def computing_in(model: Any, dtype: str, vision_dtype: str, *, afresh: bool = False) -> Iterator[None]:
     """Run as if loaded in other dtypes. Layers are cast as they run, so no second copy has to fit.
 
-    Run nothing else meanwhile.
+    Run nothing else meanwhile. A 16-bit model would repeat its own errors in its own dtype, and has lost its weights'
+    last bits in any other. With its weights rounded `afresh`, it errs independently of itself, as an engine does.
     """
     anatomy = Anatomy(model)
     # A tower may ask its first block for its dtype.
@@ -127,8 +129,10 @@ def computing_in(model: Any, dtype: str, vision_dtype: str) -> Iterator[None]:
         for weights, layers, name in parts:
             later = {id(weight) for layer in layers for weight in weights_of(layer)}
             now = [weight for weight in weights if id(weight) not in later]
-            undo.enter_context(_cast(now, name, keep=not (short_of_memory and name == "float64")))
-            undo.enter_context(casting_as_they_run(layers, getattr(torch, name)))
+            if afresh:
+                _require_copies([*now, *(weights_of(layers[0]) if layers else ())], name)
+            undo.enter_context(_cast(now, name, not (short_of_memory and name == "float64"), afresh))
+            undo.enter_context(casting_as_they_run(layers, getattr(torch, name), afresh))
         if dtype == "float64":  # The grouped product that mixtures of experts use has no such kernel.
             undo.enter_context(
                 patch.object(model.config.get_text_config(), "_experts_implementation_internal", "eager", create=True)
@@ -148,13 +152,22 @@ def _product(layer: Any, values: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.linear(values, layer.weight, layer.bias)
 
 
+def _require_copies(weights: list[torch.Tensor], dtype: str) -> None:
+    """A model that runs in 16 bits to fit may have no room for them, and the system would kill the process."""
+    needed = sum(weight.numel() for weight in weights if weight.is_cpu) * getattr(torch, dtype).itemsize
+    require_memory(needed, "Beside the reference, measuring rounding", "Use a machine with more memory.")
+
+
 @contextmanager
-def _cast(weights: list[torch.Tensor], dtype: str, keep: bool) -> Iterator[None]:
+def _cast(weights: list[torch.Tensor], dtype: str, keep: bool, afresh: bool) -> Iterator[None]:
     """A cast that loses nothing need not `keep` the originals."""
     originals = [(weight, weight.dtype, weight.data if keep else None) for weight in weights]
     try:
         for weight in weights:
-            weight.data = weight.data.to(getattr(torch, dtype))
+            if afresh:
+                weight.data = round_afresh(weight.data, torch.empty_like(weight, dtype=getattr(torch, dtype)))
+            else:
+                weight.data = weight.data.to(getattr(torch, dtype))
         yield
     finally:
         for weight, own_dtype, values in originals:

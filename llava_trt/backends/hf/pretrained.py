@@ -3,7 +3,7 @@
 import copy
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 
 from llava_trt.backends.hf import assembly
 from llava_trt.backends.hf.families import family_of
-from llava_trt.backends.hf.fit import narrow_weights
+from llava_trt.backends.hf.fit import Fit, narrow_weights
 from llava_trt.backends.hf.internals import kept_in_float32, loading_as
 from llava_trt.backends.hf.layerwise import widen_as_they_run
 from llava_trt.backends.hf.runtime import choose_device, quiet_and_exact
@@ -44,22 +44,22 @@ def load_model(
         choices = {"attn_implementation": attention or "sdpa", "dtype": getattr(torch, dtype)}
         with torch.device("meta"):
             outline = auto_class.from_config(copy.deepcopy(parts.config), trust_remote_code=False, **choices)
-        narrow = narrow_weights(outline, dtype, vision_dtype, target, _unchanged_layers(parts))
         assembled = parts.original is not None or checkpoint.source.base is not None
+        fit = narrow_weights(outline, dtype, vision_dtype, target, _unchanged_layers(parts), may_spread=not assembled)
         if assembled:
             model = assembly.outline(auto_class, parts, **choices)
-            for name, kind in narrow.items():
+            for name, kind in fit.narrow.items():
                 weight = model.get_parameter(name)
                 weight.data = torch.empty_like(weight, dtype=kind)
         else:
             with kept_in_float32(type(outline), family.image_paths() if vision_dtype != dtype else ()):
-                model = from_pretrained(checkpoint.source, auto_class, type(outline), narrow, **choices)
+                model = from_pretrained(checkpoint.source, auto_class, type(outline), fit, **choices)
             if checkpoint.source.options.template:  # It may end a reply with another token.
                 model.generation_config.eos_token_id = parts.generation.eos_token_id
         family(model).cast_vision(getattr(torch, vision_dtype))
         if assembled:
             assembly.fill(model, parts)
-    return finished(model, target, narrow)
+    return finished(model, target, fit)
 
 
 def load_processor(checkpoint: Checkpoint) -> Any:
@@ -67,9 +67,9 @@ def load_processor(checkpoint: Checkpoint) -> Any:
     return copy.deepcopy(checkpoint.parts.processor)
 
 
-def finished(model: Any, device: torch.device, narrow: Mapping[str, torch.dtype]) -> Any:
-    model.to(device).eval()
-    if narrow:
+def finished(model: Any, device: torch.device, fit: Fit) -> Any:
+    (model if fit.device_map else model.to(device)).eval()
+    if fit.narrow:
         widen_as_they_run(model)
     return model
 
@@ -81,13 +81,13 @@ def _unchanged_layers(parts: Parts) -> list[StoredTensor]:
     return [tensor for name, tensor in parts.tensors.items() if name.startswith(_LAYERS)]
 
 
-def from_pretrained(
-    source: CheckpointSource, auto_class: Any, model_class: Any, narrow: Mapping[str, torch.dtype], **choices: Any
-) -> Any:
-    """The `narrow` weights get those dtypes as they are read, so the model is never whole in float32."""
+def from_pretrained(source: CheckpointSource, auto_class: Any, model_class: Any, fit: Fit, **choices: Any) -> Any:
+    """Weights get their dtypes and GPUs as they are read, so the model is never whole in float32."""
     choices = {"trust_remote_code": False, "local_files_only": True, "ignore_mismatched_sizes": True} | choices
-    with loading_as(model_class, narrow):
-        model, report = auto_class.from_pretrained(source.folder, output_loading_info=True, **choices)
+    with loading_as(model_class, fit.narrow):
+        model, report = auto_class.from_pretrained(
+            source.folder, output_loading_info=True, device_map=fit.device_map, **choices
+        )
     if random := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
         raise UserError(
             f"transformers would leave {len(random)} weights of {source.name} random, among them "

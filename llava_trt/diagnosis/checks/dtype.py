@@ -45,9 +45,13 @@ def find_precision(
         known = shown | known
     dtype = known.get("dtype", _ROUGHEST)
     assumed = {"dtype": dtype, "vision_dtype": _ROUGHEST, "embeds_dtype": dtype}
-    precision = validated(Precision, assumed | known, "subject's")
+    precision = validated(Precision, assumed | known, "subject's").against(runner.reference.profile)
     found.floor = precision.name
-    return precision, next((flag_for(name) for name in ("dtype", "vision_dtype") if name not in known), None)
+    flag = next((flag_for(name) for name in ("dtype", "vision_dtype") if name not in known), None)
+    if flag and runner.reference.dtype == _ROUGHEST:  # No dtype of the engine's would take that rounding away.
+        found.note(f"No {flag} was given, so the engine was allowed {_ROUGHEST}'s rounding, which the reference has.")
+        return precision, None
+    return precision, flag
 
 
 def _dtypes_shown(subject: Runner, cases: Sequence[Case]) -> dict[str, DType]:
@@ -56,7 +60,8 @@ def _dtypes_shown(subject: Runner, cases: Sequence[Case]) -> dict[str, DType]:
         return {}
     if "requests" not in subject.takes:
         return _by_grid(subject, cases[: len(probes.QUESTIONS)])
-    if not _agrees(subject, probes.about(None)):
+    # To agree with a 16-bit reference to the last bit is no sign of float32.
+    if subject.reference.dtype != "float32" or not _agrees(subject, probes.about(None)):
         return _by_grid(subject, probes.about(None))
     tower_agrees = not subject.reference.profile.reads_images or _agrees(subject, probes.about(pictures.flat()))
     return {"dtype": "float32", "vision_dtype": "float32"} if tower_agrees else {"dtype": "float32"}

@@ -31,7 +31,7 @@ ROWS = 3
 
 def with_same_settings(subject: Runner, cases: list[Case], resizer: Resizer | None, found: Measurements) -> Runner:
     reference = subject.reference
-    found.reference_settings = "The reference is transformers in float32."
+    found.reference_kind, found.reference_settings = reference.kind, reference.sentences
     if not reference.profile.reads_images:
         return replace(subject, reference=with_resizer(reference, resizer))
     if not isinstance(subject.subject, PipelineSubject) or subject.subject.has_callers_code:

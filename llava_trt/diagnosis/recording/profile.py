@@ -34,6 +34,13 @@ class Precision(Frozen):
     def is_narrow(self) -> bool:
         return {self.dtype, self.vision_dtype, self.embeds_dtype} != {"float32"}
 
+    @property
+    def tower_is_narrow(self) -> bool:
+        return self.vision_dtype != "float32"
+
+    def against(self, reference: "Profile") -> "Precision":
+        return _AgainstNarrow(**self.model_dump()) if reference.settings.dtype != "float32" else self
+
     @contextmanager
     def applied(self, reference: Model) -> Iterator[Model]:
         """The float32 reference at the other precision, whose distance from float32 is the floor."""
@@ -41,6 +48,26 @@ class Precision(Frozen):
 
         others = [(set(floor_dtypes(dtype)) - {"float32"}).pop() for dtype in (self.dtype, self.vision_dtype)]
         with computing_in(torch_model(reference), *others):
+            yield replace(reference, pipeline=replace(reference.pipeline, embeds_dtype=self.embeds_dtype))
+
+
+class _AgainstNarrow(Precision):
+    """The reference has 16 bits, so every comparison holds that much rounding, whatever the engine's dtypes are."""
+
+    @property
+    def is_narrow(self) -> bool:
+        return True
+
+    @property
+    def tower_is_narrow(self) -> bool:
+        return True
+
+    @contextmanager
+    def applied(self, reference: Model) -> Iterator[Model]:
+        """A healthy engine's stand-in. Its distance from the reference holds the rounding of both."""
+        from llava_trt.backends.hf.precision import computing_in
+
+        with computing_in(torch_model(reference), self.dtype, self.vision_dtype, afresh=True):
             yield replace(reference, pipeline=replace(reference.pipeline, embeds_dtype=self.embeds_dtype))
 
 

@@ -1,17 +1,20 @@
-"""The reference: transformers in float32, or the traces that it left."""
+"""The reference: transformers in float32 or, failing that, in 16 bits; or the traces that it left."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from llava_trt import __version__
+from llava_trt.checkpoint.files import stored_tensors
 from llava_trt.checkpoint.reader import Checkpoint, read_checkpoint
 from llava_trt.checkpoint.source import CheckpointSource, companions, locate
+from llava_trt.diagnosis.options import DiagnoseOptions
 from llava_trt.diagnosis.recording import input_steps, language_steps
 from llava_trt.diagnosis.recording.profile import Profile, profile
 from llava_trt.diagnosis.recording.routes import Flow
@@ -24,15 +27,18 @@ from llava_trt.engine.plan import fingerprint
 from llava_trt.engine.reference import described_checkpoint
 from llava_trt.errors import UserError, validated
 from llava_trt.memory import NotEnoughMemoryError
-from llava_trt.options import CheckpointOptions, LoadOptions
+from llava_trt.options import CheckpointOptions, DType, LoadOptions
 from llava_trt.progress import progress
 from llava_trt.requests.cases import Case
 from llava_trt.storage import cache_dir, expanded
+
+logger = logging.getLogger(__name__)
 
 # The load options that both sides get.
 SHARED_OPTIONS: set[str] = {"tiling", "threads", "device", "max_image_mib", "max_image_megapixels", "trust_remote_code"}
 # A new release of one of these may change pixels or token ids, which must agree exactly.
 _LIBRARIES = ("transformers", "tokenizers", "torch", "pillow")
+_NARROW: tuple[DType, ...] = ("float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,25 @@ class Reference:
     profile: Profile
     checkpoint: Callable[[], Checkpoint]
     """Only for a model with a description. Raises `Unavailable` if it is not on this machine."""
+    why_narrow: str = ""
+
+    @property
+    def dtype(self) -> DType:
+        return self.profile.settings.dtype
+
+    @property
+    def kind(self) -> str:
+        return f"transformers in {self.dtype}"
+
+    @property
+    def sentences(self) -> str:
+        """For the report."""
+        if self.dtype == "float32":
+            return f"The reference is {self.kind}."
+        return (
+            f"The reference is {self.kind}, {self.why_narrow}. Its own rounding is allowed for too, so it misses "
+            f"faults about as small as {self.dtype}'s rounding, even in a float32 engine."
+        )
 
     def layouts(self, case: Case) -> list[Record]:
         files = case.conversation().images
@@ -104,7 +129,12 @@ def open_reference(
     traces: Path | None,
     scratch: Store,
     rival: Holder | None,
+    settings: DiagnoseOptions | None = None,
 ) -> Iterator[Reference]:
+    settings = settings or DiagnoseOptions()
+    if settings.reference_dtype in _NARROW and (loaded or settings.ignore):
+        obstacle = "A loaded reference is" if loaded else "--ignore needs the reference"
+        raise UserError(f"{obstacle} in float32, so --reference-dtype cannot apply. Leave it out.")
     ours = Header(reference=source.name, identity=source.identity, transformers=version("transformers"))
     folder = traces or cache_dir() / "traces" / fingerprint(source.identity, __version__, *map(version, _LIBRARIES))
     header = _claim(folder, ours, chosen=traces is not None)
@@ -113,33 +143,67 @@ def open_reference(
     def checkpoint() -> Checkpoint:
         return read_checkpoint(_locate(source, loaded))
 
-    def start() -> Model:
+    def start(dtype: DType) -> Model:
         if header.transformers != ours.transformers:
             raise Unavailable(
                 f"The traces in {folder} come from transformers {header.transformers}, so {ours.transformers} may "
                 "not add to them. Record what is missing where they were made, or use another --traces."
             )
-        return loaded or _load(_locate(source, loaded), options)
+        return loaded or _load(_locate(source, loaded), options, dtype)
 
-    holder = Holder(start() if loaded else start)
-    if rival:
-        holder.rival, rival.rival = rival, holder
-    store = Store(folder, lasting=True)
-    side = Side(_side_name(loaded, options), holder, scratch, store)
+    store, holders = Store(folder, lasting=True), list[Holder]()
+
+    def side_in(dtype: DType) -> Side:
+        holders.append(holder := Holder(start(dtype) if loaded else partial(start, dtype)))
+        if rival:
+            holder.rival, rival.rival = rival, holder
+        return Side(_side_name(loaded, options, dtype), holder, scratch, store)
+
+    def opened(dtype: DType, why_narrow: str) -> Reference:
+        side = side_in(dtype)
+        record = side.recall("profile", ()) or side.remember("profile", (), profile(side.holder.get()))
+        facts = validated(Profile, record.fields, f"field of the traces in {folder}:")
+        return Reference(source, side, facts, checkpoint, why_narrow)
+
+    def in_16_bits(error: Unavailable) -> Reference:
+        """A budget or an accepted bug would come to mean something else, so with those only the user may choose it."""
+        if settings.reference_dtype or settings.ignore or {settings.allow_kl, settings.allow_flips} != {None}:
+            raise error
+        if isinstance(error.__cause__, NotEnoughMemoryError):
+            reference = opened(_narrow_dtype(_locate(source, loaded)), "as float32 does not fit in memory")
+        elif recorded := next((dtype for dtype in _NARROW if side_in(dtype).recall("profile", ())), None):
+            reference = opened(recorded, "as its traces were recorded so")
+        else:
+            raise error
+        logger.warning("%s", reference.sentences)
+        return reference
+
     try:
-        record = side.recall("profile", ()) or side.remember("profile", (), profile(holder.get()))
-        yield Reference(
-            source, side, validated(Profile, record.fields, f"field of the traces in {folder}:"), checkpoint
-        )
+        try:
+            reference = opened(settings.reference_dtype or "float32", "as --reference-dtype asks")
+        except Unavailable as error:
+            reference = in_16_bits(error)
+        yield reference
     finally:
-        holder.release()
+        for holder in holders:
+            holder.release()
         if store.grew:  # Traces that were only read may be the only copy, made on another machine.
             store.prune()
 
 
-def _side_name(loaded: Model | None, options: LoadOptions) -> str:
+def _narrow_dtype(source: CheckpointSource) -> DType:
+    """float16 is finer, but may overflow in a model that was not saved in it."""
+    with suppress(UserError):
+        if {tensor.dtype for tensor in stored_tensors(source.folder) if len(tensor.shape) > 1} == {"float16"}:
+            return "float16"
+    return "bfloat16"
+
+
+def _side_name(loaded: Model | None, options: LoadOptions, dtype: DType) -> str:
     """Records are kept under this name, so it holds each option that can change one."""
     name = "reference" if (loaded.options if loaded else options).tiling else "reference without tiling"
+    if dtype != "float32":
+        name += f" in {dtype}"
     if loaded:
         facts, length = loaded.facts, loaded.settings.max_seq_len
         if length != (facts.max_positions if facts.described else facts.default_max_seq_len):
@@ -178,11 +242,13 @@ def _locate(source: Source, loaded: Model | None) -> CheckpointSource:
     return found
 
 
-def _load(source: CheckpointSource, options: LoadOptions) -> Model:
+def _load(source: CheckpointSource, options: LoadOptions, dtype: DType) -> Model:
     chosen = options.model_dump(include=SHARED_OPTIONS) | source.options.model_dump()
     checkpoint = described_checkpoint(source)
     length = checkpoint.description.decoder.max_positions if checkpoint else None
-    chosen |= {"backend": "hf", "dtype": "float32", "max_seq_len": length}
+    chosen |= {"backend": "hf", "dtype": dtype, "max_seq_len": length}
+    if dtype != "float32" and checkpoint and checkpoint.description.vision:
+        chosen["vision_dtype"] = dtype
     with progress("Loading the reference"):
         for device in dict.fromkeys((options.device, options.device or "cpu")):
             try:
@@ -190,4 +256,5 @@ def _load(source: CheckpointSource, options: LoadOptions) -> Model:
             except NotEnoughMemoryError as error:
                 shortage = error
     fix = "Record its traces on a larger machine with --record-only, and give them with --traces."
+    fix += " Or give --reference-dtype bfloat16, which misses small faults." * (dtype == "float32")
     raise Unavailable(f"{shortage.shortage} {fix}") from shortage

@@ -59,7 +59,7 @@ class Floor:
 
 class Floors:
     def __init__(self, baseline: Baseline, flows: Sequence[Flow], precision: Precision) -> None:
-        self.precision = precision
+        self.precision = precision = precision.against(baseline.profile)
         self.side = baseline.side.under(precision.name, precision.applied)
         self._baseline, self._flows = baseline, flows[:SAMPLE]
         self._distances: dict[Passage, LogitDistance | None] = {}
@@ -82,7 +82,7 @@ class Floors:
         sizes = [0.0]
         for flow in self._flows:
             passage = self._baseline.passage(flow)
-            source = flow if self.precision.vision_dtype == "float32" else Flow(flow.case, self.side)
+            source = Flow(flow.case, self.side) if self.precision.tower_is_narrow else flow
             rough = self.side.run(language_steps.prefill_path, source.prompt, source.embeds, passage.token_ids)
             if rough.ok:
                 tops = (top_logprobs(one["logits"][-len(passage.token_ids) :]) for one in (passage.expected, rough))
@@ -141,7 +141,7 @@ class Floors:
 
     def _from_pixels(self, passages: Sequence[Passage]) -> list[LogitDistance]:
         """A 16-bit tower's rounding reaches the logits too."""
-        if self.precision.vision_dtype == "float32":
+        if not self.precision.tower_is_narrow:
             return []
         roughs = [self._rough(Flow(flow.case, self.side), INPUT_POINTS) for flow in self._flows]
         pairs = zip(passages, roughs, strict=True)
