@@ -22,7 +22,7 @@ Prompter = Callable[[Conversation, Sequence[TileLayout]], Prompt]
 VisionTower = Callable[[Array], Array]
 # One image's [tiles, patches, width] -> [image tokens, hidden] float32.
 Projector = Callable[[Array, TileLayout], Array]
-# Token ids -> [tokens, hidden] float32.
+# Token ids -> [tokens, hidden] float32. In an encoder-decoder model this is the whole encoder.
 Embedder = Callable[[Sequence[int]], Array]
 # A prompt, its text embeddings and each image's rows -> [tokens, hidden] float32.
 Splicer = Callable[[Prompt, Array, Sequence[Array]], Array]

@@ -28,7 +28,7 @@ class UnbuildableError(UserError):
 
 
 class TransformersOnlyError(UnbuildableError):
-    """It is an image-text model all the same, so the hf back end may run it."""
+    """It generates text all the same, so the hf back end may run it."""
 
 
 def require(key: str, value: Any, supported: Iterable[Any]) -> None:

@@ -39,6 +39,12 @@ class ModelFacts(Frozen):
     """Whether `config` has a description's keys, and not transformers' own. The two kinds cannot be compared."""
     rows_are_embeds: bool = True
     """Whether a pipeline's rows are just the decoder's `inputs_embeds`, and so compare with another engine's."""
+    decoder_start: int | None = None
+    """Only in an encoder-decoder model: the token that a reply follows. Its prompt's rows are the encoder's states."""
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.decoder_start is not None
 
     @classmethod
     def of(cls, description: ModelDescription) -> Self:

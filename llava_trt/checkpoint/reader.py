@@ -75,7 +75,7 @@ def describe_checkpoint(source: CheckpointSource) -> tuple[Parts, ModelDescripti
     try:
         return _describe(source, config)
     except UnbuildableError as error:
-        if source.tower or source.base or not (needs_remote_code(config) or _is_image_text(config)):
+        if source.tower or source.base or not (brings_code(config) or _is_generator(config)):
             raise
         kind = str(config.get("model_type"))
         cause = str(error) if kind in _FAMILIES else f"Its model_type is {kind!r}, and engines take {_buildable()}."
@@ -86,13 +86,21 @@ def describe_checkpoint(source: CheckpointSource) -> tuple[Parts, ModelDescripti
 
 
 def needs_remote_code(config: dict[str, Any]) -> bool:
-    return brings_code(config) and not _is_image_text(config)
+    return brings_code(config) and not _is_generator(config)
 
 
-def _is_image_text(config: dict[str, Any]) -> bool:
+def is_image_text(model_type: str) -> bool:
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-    return str(config.get("model_type")) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def _is_generator(config: dict[str, Any]) -> bool:
+    from transformers.models.auto import modeling_auto as auto
+
+    kind = str(config.get("model_type"))
+    of_text = (*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
+    return is_image_text(kind) or kind in of_text
 
 
 def _describe(source: CheckpointSource, config: dict[str, Any]) -> tuple[Parts, ModelDescription]:

@@ -67,7 +67,7 @@ def _undescribed(name: str, source: CheckpointSource, module: Any, processor: An
     from llava_trt.backends.hf.generic.load import wrap_any
 
     pipeline, facts = wrap_any(name, module, processor, options)
-    tokenizer, settings = plain_tokenizer(processor.tokenizer), _settings(module, pipeline)
+    tokenizer, settings = plain_tokenizer(getattr(processor, "tokenizer", processor)), _settings(module, pipeline)
     return Model(name, pipeline, None, tokenizer, settings, options, custom_fingerprint(), source.folder, None, facts)
 
 

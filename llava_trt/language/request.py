@@ -40,6 +40,8 @@ class LanguageLimits:
     max_batch_size: int
     hidden_size: int
     vocab_size: int
+    decoder_start: int | None = None
+    """In an encoder-decoder model the reply follows this token, so no penalty or length rule counts the prompt."""
 
     def check_prompt_length(self, tokens: int) -> None:
         if tokens == 0:

@@ -101,6 +101,42 @@ def internvl(folder):
     return _save(folder, config, processor, None)
 
 
+def granite_moe(folder):
+    sizes = DECODER | {"num_local_experts": 6, "num_experts_per_tok": 3, "embedding_multiplier": 4.0}
+    return _of_text(folder, "granitemoe", sizes | {"logits_scaling": 2.0, "attention_multiplier": 0.25})
+
+
+def gpt2(folder):
+    return _of_text(folder, "gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4})
+
+
+def bart(folder):
+    """With the rules of bart-large-cnn's generation config."""
+    sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 128}
+    config = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sizes.items()}
+    rules = {"num_beams": 4, "min_length": 5, "no_repeat_ngram_size": 2, "forced_bos_token_id": 1}
+    return _of_text(folder, "bart", config | {"d_model": 64, "max_position_embeddings": 128}, rules)
+
+
+def t5(folder):
+    return _of_text(folder, "t5", {"d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 2, "num_heads": 4}, {})
+
+
+def _of_text(folder, model_type, sizes, rules=None):
+    """None has a chat template. One with `rules` has an encoder."""
+    import transformers
+
+    tokens = tiny.tokenizer()
+    ids = {f"{name}_token_id": getattr(tokens, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    ids |= {} if rules is None else {"decoder_start_token_id": tokens.eos_token_id}
+    config = transformers.CONFIG_MAPPING[model_type](vocab_size=len(tokens), tie_word_embeddings=True, **ids, **sizes)
+    kind = transformers.AutoModelForCausalLM if rules is None else transformers.AutoModelForSeq2SeqLM
+    model = kind.from_config(config)
+    model.generation_config.update(**rules or {})
+    tiny.save(folder, model, tokens, seed=0)
+    return folder
+
+
 def _qwen(folder, published, model_type, decoder, tower):
     import transformers
 
@@ -156,6 +192,7 @@ def _save(folder, config, processor, published):
 
 
 RECIPES = {"qwen2.5-vl": qwen2_5_vl, "qwen3-vl": qwen3_vl, "qwen3.5": qwen3_5, "gemma3": gemma3, "internvl": internvl}
+TEXT_RECIPES = {"granite-moe": granite_moe, "gpt2": gpt2, "bart": bart, "t5": t5}
 # By recipe: the folder of its published files, among the shared data.
 PUBLISHED = {
     "qwen2.5-vl": "qwen2.5-vl-3b",

@@ -16,20 +16,22 @@ class Anatomy:
         self.layers = _longest_stack(self.decoder.modules())
         language = [part for part in (self.decoder, self.table, model.get_output_embeddings()) if part is not None]
         modules = {module for part in language for module in part.modules()}
-        tower = model.get_encoder("image")
+        tower = model.get_encoder() if model.config.is_encoder_decoder else model.get_encoder("image")
         self.tower_blocks = _longest_stack(module for module in tower.modules() if module not in modules)
         self.language_weights = _unique(weight for part in language for weight in weights_of(part))
         known = set(map(id, self.language_weights))
         self.vision_weights = [weight for weight in weights_of(model) if id(weight) not in known]
 
     def named_weights(self) -> dict[str, torch.Tensor]:
-        """Each name starts with `decoder.`, `tower.` or `projector.`. Qwen's projector lies within its tower."""
+        """Each name starts with `decoder.`, `encoder.`, `tower.` or `projector.`. Qwen's projector is in its tower."""
         language, tower = (
             set(map(id, self.language_weights)),
             set(map(id, self.model.get_encoder("image").parameters())),
         )
 
         def part(name: str, weight: torch.Tensor) -> str:
+            if self.model.config.is_encoder_decoder:
+                return "decoder" if id(weight) in language else "encoder"
             joins = id(weight) not in tower or any(word in name for word in ("merger", *PROJECTOR_NAMES))
             return "decoder" if id(weight) in language else "projector" if joins else "tower"
 

@@ -39,6 +39,7 @@ class Generation:
         self._request = request
         self._stream = stream
         self._history = request.prompt.token_ids if request.has_token_ids else ()
+        self._reply_start = 0
         self._constraint = None if request.forced_tokens else request.constraint
         self._budget = request.token_budget(max_seq_len)
         self._device = feed.model.get_input_embeddings().weight.device
@@ -77,6 +78,7 @@ class Generation:
         **model_kwargs: Any,
     ) -> Any:
         """transformers' own loop, with a step of ours on either side of the processors that it has prepared."""
+        self._reply_start = input_ids.shape[1]  # An encoder-decoder model's reply does not follow the prompt.
         # `_choose` draws as the loop would, but from this request's generator and not the process's.
         generation_config.do_sample = False
         length = MaxLengthCriteria(generation_config.max_length)
@@ -119,7 +121,7 @@ class Generation:
         """The settings that transformers lacks. It runs these after its penalties and before the temperature."""
         sampling = self._request.sampling
         if sampling.presence_penalty or sampling.frequency_penalty:
-            counts = torch.bincount(token_ids[0, len(self._history) :], minlength=scores.shape[-1])
+            counts = torch.bincount(token_ids[0, self._reply_start :], minlength=scores.shape[-1])
             scores = scores - counts * sampling.frequency_penalty - (counts > 0) * sampling.presence_penalty
         if self._constraint is not None:
             allowed = torch.tensor(self._constraint.allowed(), device=scores.device)
@@ -130,7 +132,7 @@ class Generation:
         """Leaves one token standing, for the loop's argmax."""
         self._processed = scores[0]
         if forced := self._request.forced_tokens:
-            token_id = forced[token_ids.shape[1] - len(self._history)]
+            token_id = forced[token_ids.shape[1] - self._reply_start]
         elif not scores.max().isfinite():
             if not self._raw.isfinite().all():
                 raise NumericalError("The language model gave NaN or infinite logits. Use --dtype float32 or bfloat16.")

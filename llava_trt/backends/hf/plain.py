@@ -96,5 +96,5 @@ def greedy_reply(model: Any, tokenizer: Any, inputs: Any, max_new_tokens: int, *
         tokenizer=tokenizer,
     )
     prompt_ids = inputs["input_ids"][0].tolist()
-    token_ids = output.sequences[0, len(prompt_ids) :].tolist()
+    token_ids = output.sequences[0, -len(output.logits) :].tolist()
     return PlainReply(tuple(prompt_ids), tuple(token_ids), to_numpy(torch.cat(output.logits)))

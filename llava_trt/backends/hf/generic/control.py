@@ -1,4 +1,4 @@
-"""One reply of plain `generate`, to two images, which a pipeline must reproduce before it is trusted."""
+"""One reply of plain `generate`, to two images or to text alone, which a pipeline must reproduce before it is trusted."""
 
 import io
 from contextlib import suppress
@@ -36,11 +36,13 @@ class Control:
         self._anatomy, self._processor = anatomy, processor
         steps = max(torch.finfo(dtype).eps for dtype in (anatomy.dtype, anatomy.vision_dtype))
         self._noise = max(_FLOAT32_NOISE, _NOISE_STEPS * steps)
-        self.images = [_picture(size) for size in _SMALL]
+        self.images = [_picture(size) for size in _SMALL if hasattr(processor, "image_processor")]
         with running(threads):
             try:
                 self.plain = self._reply()
             except Exception:  # Some models take one image only.
+                if not self.images:
+                    raise
                 self.images.pop()
                 self.plain = self._reply()
 
@@ -100,7 +102,8 @@ class Control:
 
     def _reply(self) -> Any:
         model, inputs = self._anatomy.model, self._inputs(self.images)
-        return greedy_reply(model, self._processor.tokenizer, inputs, TOKENS, min_new_tokens=TOKENS)
+        tokenizer = getattr(self._processor, "tokenizer", self._processor)
+        return greedy_reply(model, tokenizer, inputs, TOKENS, min_new_tokens=TOKENS)
 
     def _agrees(self, logits: Array) -> bool:
         """A model that overflows must still load, to be diagnosed. Some mask logits with the least float."""

@@ -22,7 +22,7 @@ from llava_trt.language.request import Capability, LanguageLimits, LanguageReque
 from llava_trt.prompt.conversation import Prompt
 
 _NEEDS_MORE = (
-    "This model takes its positions and masks from the prompt and its images, so embeddings alone are not enough. "
+    "This model takes its positions and masks from the prompt and any images, so embeddings alone are not enough. "
     "Give the prompt and the images with them."
 )
 
@@ -97,7 +97,7 @@ class IdsFeed:
 class StagedFeed(IdsFeed):
     """The request's text rows replace the embedding table's output, and its image rows that of the tower."""
 
-    path: ImagePath
+    path: ImagePath | None
     needs_extras: bool
 
     def check(self, request: LanguageRequest, limits: LanguageLimits) -> None:
@@ -109,7 +109,7 @@ class StagedFeed(IdsFeed):
     def _arguments(self, request: LanguageRequest, made: PromptInputs | None, prefill: ExitStack) -> dict[str, Any]:
         table = self.anatomy.table
         embeds = to_torch(request.embeds, table)
-        is_image = torch.tensor(request.prompt.token_ids, device=embeds.device) == self.placeholder_id
+        is_image = torch.tensor([token == self.placeholder_id for token in request.prompt.token_ids]).to(embeds.device)
         text, replaced = embeds[None, :, : table.embedding_dim], []
 
         def inject(_table: Any, _arguments: Any, output: torch.Tensor) -> torch.Tensor | None:
@@ -124,8 +124,10 @@ class StagedFeed(IdsFeed):
 
         prefill.push(confirm)
         prefill.enter_context(table.register_forward_hook(_in_this_thread(inject)))
-        images = {"mm_encoder_outputs": {"image": self.path.output(embeds[is_image])}} if is_image.any() else {}
-        return (made.inputs if made else {}) | images
+        inputs = made.inputs if made else {}
+        if self.path and is_image.any():
+            return inputs | {"mm_encoder_outputs": {"image": self.path.output(embeds[is_image])}}
+        return dict(inputs)
 
 
 @dataclass(frozen=True)

@@ -17,14 +17,14 @@ from llava_trt.backends.hf.runtime import choose_device
 from llava_trt.checkpoint.facts import ModelFacts
 from llava_trt.checkpoint.files import read_json, stored_tensors
 from llava_trt.checkpoint.processors import require_tokenizer
-from llava_trt.checkpoint.reader import blaming_the_files, needs_remote_code
+from llava_trt.checkpoint.reader import blaming_the_files, is_image_text, needs_remote_code
 from llava_trt.checkpoint.source import CheckpointSource
 from llava_trt.checkpoint.templates import TEMPLATE_NAMES, read_template
 from llava_trt.errors import UserError
 from llava_trt.options import LoadOptions
 from llava_trt.pipeline import Pipeline
 
-_AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModel")
+_AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModel")
 
 
 def load_any(source: CheckpointSource, options: LoadOptions) -> tuple[Any, Any]:
@@ -37,9 +37,9 @@ def load_any(source: CheckpointSource, options: LoadOptions) -> tuple[Any, Any]:
     trust = {"trust_remote_code": options.trust_remote_code}
     with loading(source), blaming_the_files(source):
         config = transformers.AutoConfig.from_pretrained(source.folder, **trust)
-        _refuse_encoder_decoder(source.name, config)
+        usual = _auto_class(source.name, config)
         remote = getattr(config, "auto_map", {}) if options.trust_remote_code else {}
-        auto_class = getattr(transformers, next((name for name in _AUTO_CLASSES if name in remote), _AUTO_CLASSES[0]))
+        auto_class = getattr(transformers, next((name for name in _AUTO_CLASSES if name in remote), usual))
         # A config can name an attention kernel to fetch from the hub, so the choice is never left to it.
         choices = {"attn_implementation": "sdpa", "dtype": getattr(torch, dtype), **trust}
         with torch.device("meta"):
@@ -77,8 +77,9 @@ def load_any_processor(source: CheckpointSource, options: LoadOptions) -> Any:
 def wrap_any(name: str, model: Any, processor: Any, options: LoadOptions) -> tuple[Pipeline, ModelFacts]:
     """The stages of a loaded model, which may be patched. It stays on its device and in its dtypes."""
     _refuse_choices(name, options)
-    _refuse_encoder_decoder(name, model.config)
-    if not all(getattr(processor, part, None) is not None for part in ("image_processor", "image_token", "tokenizer")):
+    if _auto_class(name, model.config) != _AUTO_CLASSES[0] and not hasattr(processor, "image_processor"):
+        processor = getattr(processor, "tokenizer", processor)
+    elif any(getattr(processor, part, None) is None for part in ("image_processor", "image_token", "tokenizer")):
         raise UserError(
             f"{name} ({model.config.model_type}) has no processor that places images in a prompt, only a "
             f"{type(processor).__name__}. Save the model's processor with it, or use a chat model."
@@ -89,14 +90,18 @@ def wrap_any(name: str, model: Any, processor: Any, options: LoadOptions) -> tup
 def _refuse_choices(name: str, options: LoadOptions) -> None:
     given = {"--no-tiling": not options.tiling, "--aspect": options.aspect}
     if flag := next((flag for flag, value in given.items() if value), None):
-        raise UserError(f"{name} prepares images only as its processor does. Leave out {flag}.")
+        raise UserError(f"{name} prepares its inputs only as its processor does. Leave out {flag}.")
     if options.template in TEMPLATE_NAMES:
         raise UserError(f"{options.template} is a template for LLaVA. For {name}, give --template a Jinja file.")
 
 
-def _refuse_encoder_decoder(name: str, config: Any) -> None:
+def _auto_class(name: str, config: Any) -> str:
+    image_text, causal, encoder_decoder, _ = _AUTO_CLASSES
+    if not is_image_text(config.model_type):
+        return encoder_decoder if config.is_encoder_decoder else causal
     if config.is_encoder_decoder:
         raise UserError(
-            f"{name} ({config.model_type}) is an encoder-decoder model, whose reply does not continue its prompt. "
-            "Use a decoder-only model."
+            f"{name} ({config.model_type}) is an encoder-decoder model that reads images, which is not implemented. "
+            "Use one that reads text alone, or a decoder-only model."
         )
+    return image_text

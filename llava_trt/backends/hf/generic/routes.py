@@ -9,9 +9,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from llava_trt.backends.hf import text
 from llava_trt.backends.hf.anatomy import Anatomy, dtype_name
 from llava_trt.backends.hf.generic import features, inputs
 from llava_trt.backends.hf.generic.control import Control, NotExactError
+from llava_trt.backends.hf.generic.encoder import DecoderFeed, Encoder
 from llava_trt.backends.hf.generic.feeds import IdsFeed, StagedFeed, WholeFeed
 from llava_trt.backends.hf.generic.prompt_inputs import PromptInputs
 from llava_trt.backends.hf.internals import takes_encoded_images
@@ -23,11 +25,13 @@ from llava_trt.language.request import Capability, LanguageLimits
 from llava_trt.options import LoadOptions
 from llava_trt.pipeline import Pipeline
 from llava_trt.prompt.splice import splice
+from llava_trt.stages import Embedder, no_vision
 
 logger = logging.getLogger(__name__)
 
 HIDDEN_WHEN_WHOLE = frozenset({"preprocess", "vision", "projector", "embed", "splice"})
 _EVERYTHING = frozenset(Capability)
+_IN_ONE_PASS = frozenset({Capability.PROMPT_LOGITS, Capability.TAPS})
 # How many times more tiles for each token one image may have than the control's has.
 _TILES_SLACK = 8
 
@@ -39,6 +43,8 @@ def checked_pipeline(name: str, model: Any, processor: Any, facts: ModelFacts, o
     length = max_seq_len(facts, options)
     try:
         routes = _Routes(model, processor, facts, length, options)
+        if not facts.reads_images:
+            return routes.encoder_decoder() if facts.has_encoder else routes.text_only()
         try:
             return routes.staged()
         except Exception as error:  # An unknown model may raise anything.
@@ -62,7 +68,28 @@ class _Routes:
         self.options = options
         self.max_seq_len = length
         self.control = Control(self.anatomy, processor, options.threads)
-        self.limits = partial(LanguageLimits, facts.max_positions, 1, vocab_size=self.control.plain.logits.shape[1])
+        sizes = {"vocab_size": self.control.plain.logits.shape[1], "decoder_start": facts.decoder_start}
+        self.limits = partial(LanguageLimits, facts.max_positions, 1, **sizes)
+
+    def text_only(self) -> Checked:
+        table = self.anatomy.table
+        feed = StagedFeed(self.anatomy, None, _EVERYTHING, True, None, False)
+        return self._without_images(feed, table.embedding_dim, embed=text.Embedder(table))
+
+    def encoder_decoder(self) -> Checked:
+        """Tokens added to the prompt would go to the encoder, so the decoder is read step by step only."""
+        model, positions = self.anatomy.model, self.facts.max_positions // 2
+        encoder = Encoder(model, positions, self.options.threads)
+        feed = DecoderFeed(self.anatomy, None, _EVERYTHING - _IN_ONE_PASS, False, positions)
+        pipeline, facts = self._without_images(feed, encoder(self.control.plain.prompt_ids).shape[1], embed=encoder)
+        own = pipeline.sampling  # Here `max_length` counts the start token, and not the prompt.
+        longest = own.max_new_tokens or max((own.max_length or positions) - 1, 1)
+        return replace(pipeline, sampling=own.override(max_new_tokens=min(longest, positions))), facts
+
+    def _without_images(self, feed: IdsFeed, width: int, embed: Embedder) -> Checked:
+        stages = dict.fromkeys(("preprocess", "vision", "projector"), no_vision)
+        rest = {"embed": embed, "splice": lambda _prompt, rows, _images: rows, "max_tiles": 0}
+        return self._checked(feed, text.Prompter(self.processor, None, False, None), width, {**stages, **rest})
 
     def staged(self) -> Checked:
         anatomy, processor, placeholder_id = self.anatomy, self.processor, self.placeholder_id
@@ -104,7 +131,7 @@ class _Routes:
         }
         return self._checked(feed, prompter, 0, stages)
 
-    def _checked(self, feed: IdsFeed, prompter: inputs.Prompter, width: int, stages: dict[str, Any]) -> Checked:
+    def _checked(self, feed: IdsFeed, prompter: text.Prompter, width: int, stages: dict[str, Any]) -> Checked:
         """The control runs with none of the user's limits, which may leave no room for it."""
         options, limits = self.options, self.limits(hidden_size=width)
         shared = shared_stages(self.anatomy.model, prompter, options)
@@ -112,7 +139,7 @@ class _Routes:
         dtype = dtype_name(self.anatomy.dtype)
         trial = replace(pipeline, embeds_dtype=dtype, feature_cache_bytes=0, max_tiles=2**31)
         request = self.control.require_same_reply(trial)
-        lacking = self.control.lacking(trial, request)
+        lacking = self.control.lacking(trial, request) if feed.extends else _IN_ONE_PASS
         feed = replace(feed, capabilities=feed.capabilities - lacking, extends=Capability.PROMPT_LOGITS not in lacking)
         language = TransformersLanguage(feed, replace(limits, max_seq_len=self.max_seq_len), options.threads)
         plain_rows = not pipeline.hidden and self.control.hands_over_as_they_are(trial, request)
