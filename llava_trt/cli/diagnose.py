@@ -39,12 +39,13 @@ def run(
     server: ServerFlags = ServerOptions(),  # noqa: B008
     cluster: ClusterFlags = ClusterOptions(),  # noqa: B008
 ) -> Status:
-    """Find the stage at which an engine parts from transformers, and count the answers that it costs.
+    """Find the stage at which an engine parts from its reference, and count the answers that it costs.
 
     Parameters
     ----------
     model
-        A hub id, an OpenAI-style URL, a GGUF file, or the folder of a checkpoint, an engine or dumped tensors.
+        A hub id, an OpenAI-style URL, a GGUF file, a log with its replies, or the folder of a checkpoint, an
+        engine or dumped tensors.
     data
         A file of questions, open prompts or logged requests, or a benchmark's name such as MMBench_DEV_EN.
         Default: requests of our own.
@@ -53,8 +54,8 @@ def run(
     image
         An image for --prompt. Repeat the flag for several.
     reference
-        The checkpoint that transformers runs. Default: the one that the engine was built from. With none, a URL is
-        held against itself.
+        The checkpoint that transformers runs, or another engine's URL or folder. Default: the checkpoint that the
+        engine was built from. With none, a URL is held against itself, or against the recording in --traces.
     mmproj
         For a GGUF file, the file that holds its tower and projector.
     recheck

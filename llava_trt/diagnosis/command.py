@@ -2,15 +2,18 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from llava_trt.diagnosis.arguments import Location, sort_arguments
+from llava_trt.diagnosis.arguments import Arguments, Location, sort_arguments
 from llava_trt.diagnosis.explore.run import explore_alone
 from llava_trt.diagnosis.gate import gate
+from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.opening import Opener
 from llava_trt.diagnosis.options import JUNIT_FILE, MEASUREMENTS_FILE, REPORT_FILE, RESULT_FILE, SUMMARY_FILE
+from llava_trt.diagnosis.peer.run import Match
 from llava_trt.diagnosis.recheck import Recheck, is_same_folder, to_repeat
 from llava_trt.diagnosis.record_only import record_only
 from llava_trt.diagnosis.recording.failures import guarded
@@ -26,7 +29,8 @@ from llava_trt.engine.model import Model, PromptInput
 from llava_trt.errors import UserError
 from llava_trt.progress import progress
 from llava_trt.prompt.messages import ImageSource
-from llava_trt.requests.cases import Scorer
+from llava_trt.requests.cases import Case, Scorer
+from llava_trt.requests.reading import Data
 from llava_trt.storage import expanded
 
 logger = logging.getLogger(__name__)
@@ -47,7 +51,7 @@ def diagnose(
     recheck: Location | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Find the stages at which `model` parts from transformers, and return the fields of `llava-trt diagnose --json`.
+    """Find the stages at which `model` parts from its reference, and return the fields of `llava-trt diagnose --json`.
 
     `model` is anything that `load` takes, a loaded model, a transformers model (with its `processor`, if that is
     patched too), a server's URL, a dump or a `Subject`. Give a benchmark as `data`, one `prompt` with its
@@ -71,31 +75,17 @@ def diagnose(
         if output is not None:
             stack.enter_context(claim_folder(expanded(output)))
         stack.enter_context(progress("Diagnosing", expected_work(task), announced=False))
-        opener = Opener(arguments, task, stack)
         if arguments.settings.record_only:
-            return record_only(opener, arguments)
-        only = earlier.conditions if earlier else None
-        if arguments.kind and arguments.kind.holds_replies:
-            from llava_trt.diagnosis.logged.run import diagnose_log
-
-            found, cases, files = diagnose_log(opener, arguments), [], dict[str, str]()
-        elif arguments.alone:
-            (subject, found), cases = opener.open_alone(earlier), []
-            try:
-                files = explore_alone(subject, arguments.loading.dtype, arguments.settings, found, only)
-            except KeyboardInterrupt:
-                if output is None:
-                    raise
-                found, files = interrupted(found), {}
-        else:
-            opened = opener.open(earlier)
-            rounds, cases = Rounds(opened.found), opened.cases
-            try:
-                found, files = run(opened, task, arguments, scorer and guarded(scorer), rounds, only)
-            except KeyboardInterrupt:
-                if output is None:
-                    raise
-                found, files = rounds.so_far(), {}
+            if arguments.against_engine:
+                return Match(arguments, task, stack).record()
+            return record_only(Opener(arguments, task, stack), arguments)
+        work = _begin(arguments, task, scorer, earlier, stack)
+        try:
+            found, files = work.run()
+        except KeyboardInterrupt:
+            if output is None or work.so_far is None:
+                raise
+            found, files = work.so_far(), {}
         if output is None or found.interrupted:
             found.forget_files()
         if earlier:
@@ -104,11 +94,11 @@ def diagnose(
         fields = result(found, judged)
         if output is not None:
             if judged.verdict not in ("match", "noise"):
-                found.repeat = to_repeat(given, arguments, cases, found, judged)
+                found.repeat = to_repeat(given, arguments, work.cases, found, judged)
             files |= {
                 MEASUREMENTS_FILE: found.model_dump_json(indent=1) + "\n",
                 RESULT_FILE: json.dumps(fields, indent=1) + "\n",
-                REPORT_FILE: render(found, judged, cases, arguments.loading),
+                REPORT_FILE: render(found, judged, work.cases, arguments.loading),
                 JUNIT_FILE: junit(fields, gate(found)),
                 SUMMARY_FILE: markdown(fields),
             }
@@ -117,3 +107,32 @@ def diagnose(
         logger.info("What was known so far is in %s.", output)
         raise KeyboardInterrupt
     return fields
+
+
+class _Work(NamedTuple):
+    cases: list[Case]
+    run: Callable[[], tuple[Measurements, dict[str, str]]]
+    """Gives the measurements, and the files that go with them."""
+    so_far: Callable[[], Measurements] | None
+    """For a run that is interrupted."""
+
+
+def _begin(arguments: Arguments, task: Data, scorer: Scorer | None, earlier: Recheck | None, stack: ExitStack) -> _Work:
+    if arguments.against_engine:
+        if scorer:
+            raise UserError("A scorer needs transformers as the reference. Leave it out.")
+        match = Match(arguments, task, stack, earlier)
+        return _Work(match.cases, lambda: (match.found, match.run()), partial(interrupted, match.found))
+    opener, only = Opener(arguments, task, stack), earlier.conditions if earlier else None
+    if arguments.kind and arguments.kind.holds_replies:
+        from llava_trt.diagnosis.logged.run import diagnose_log
+
+        return _Work([], lambda: (diagnose_log(opener, arguments), {}), None)
+    if arguments.alone:
+        subject, found = opener.open_alone(earlier)
+        explore = partial(explore_alone, subject, arguments.loading.dtype, arguments.settings, found, only)
+        return _Work([], lambda: (found, explore()), partial(interrupted, found))
+    opened = opener.open(earlier)
+    rounds = Rounds(opened.found)
+    whole = partial(run, opened, task, arguments, scorer and guarded(scorer), rounds, only)
+    return _Work(opened.cases, whole, rounds.so_far)

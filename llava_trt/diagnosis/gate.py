@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Measurements
-from llava_trt.wording import count
+from llava_trt.wording import count, percent
 
 MOST_LEFT_OUT = 0.1
 """The share of the data that may be requests which no engine could be asked, such as those with a video."""
@@ -75,22 +75,27 @@ def _flips(found: Measurements, allowed: float) -> Limit:
         found.uncompared + found.left_out,
     )
     least, most = (100 * changed / (found.rows + unknown) for changed in (flips, flips + unknown))
-    percent = 100 * flips / found.rows
-    account = (
-        f"{_beside(percent, allowed)}% of answers differ ({allowed:g}% allowed), over {count(found.rows, 'prompt')}"
-    )
+    share = 100 * flips / found.rows
+    account = f"{_beside(share, allowed)}% of answers differ ({allowed:g}% allowed), over {count(found.rows, 'prompt')}"
     account += f", and {count(unknown, 'more', 'more')} could not be compared" * bool(unknown)
-    return Limit("flips", allowed, percent, False if least > allowed else None if most > allowed else True, account)
+    return Limit("flips", allowed, share, False if least > allowed else None if most > allowed else True, account)
 
 
 def _kl(found: Measurements, allowed: float) -> Limit:
     """A KL has no upper bound, so one prompt that a side fails on could break any budget."""
     if (kl := found.divergence) is None:
-        return Limit("kl", allowed, None, None, "--allow-kl needs every token's odds, which the engine does not show")
+        odds = "every token's odds, which the engine does not show"
+        odds = "log-probabilities from both sides" if found.against_engine else odds
+        return Limit("kl", allowed, None, None, f"--allow-kl needs {odds}")
     total = (found.rows + found.uncompared if found.answered else found.uncompared or found.rows) + found.left_out
-    account = f"the mean KL is {_beside(kl.mean, allowed)} ({allowed:g} allowed), over {count(kl.tokens, 'token')} "
+    at_least = "at least " * (kl.listed is not None)
+    account = (
+        f"the mean KL is {at_least}{_beside(kl.mean, allowed)} ({allowed:g} allowed), over {count(kl.tokens, 'token')} "
+    )
     account += f"from {kl.rows:,} of {count(total, 'prompt')}"
     account += f", {kl.with_images or 'none'} of them with a picture" * (kl.with_images is not None)
+    if kl.listed is not None:
+        account += f", from the likeliest tokens alone, which hold {percent(kl.listed)} of the odds"
     if lacking := max(kl.missing, found.uncompared * found.answered):
         account += f", but a side gave no odds for {count(lacking, 'prompt')}"
     elif lacking := found.left_out * (found.left_out > MOST_LEFT_OUT * total):

@@ -123,6 +123,8 @@ class Divergence(Saved):
     """Of `rows`."""
     missing: int = 0
     """Rows that were chosen, and for which a side gave no logits."""
+    listed: float | None = None
+    """If only the likeliest tokens were seen, their share of the reference's odds. `mean` is then a lower bound."""
 
 
 class Evidence(Saved):
@@ -372,6 +374,20 @@ class Measurements(Saved):
     def add(self, stage: Stage | None, name: str, evidence: str, **fields: Any) -> Finding:
         self.checks.append(check := Finding(stage=stage, name=name, evidence=evidence, **fields))
         return check
+
+    @property
+    def rival(self) -> str:
+        """What a report calls the reference."""
+        return "the reference" if self.against_engine else "transformers"
+
+    @property
+    def rivals(self) -> str:
+        """The possessive."""
+        return "the reference's" if self.against_engine else "transformers'"
+
+    def worded(self, own_words: str) -> str:
+        """For our fixed phrases, which speak of transformers."""
+        return own_words.replace("transformers'", self.rivals).replace("transformers", self.rival)
 
     @property
     def faults(self) -> list[Finding]:

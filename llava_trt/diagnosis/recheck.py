@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from llava_trt.client.options import is_url
 from llava_trt.diagnosis.arguments import Arguments, Location
 from llava_trt.diagnosis.measurements import Earlier, Measurements, Repeat
 from llava_trt.diagnosis.options import MEASUREMENTS_FILE
@@ -42,7 +43,7 @@ def to_repeat(
 ) -> Repeat:
     keywords = arguments.settings.model_dump(mode="json", include=_SETTINGS, exclude_defaults=True)
     keywords |= arguments.loading.model_dump(include=_LOADING if arguments.kind else {"tiling"}, exclude_defaults=True)
-    if reference := given["reference"]:
+    if (reference := given["reference"]) and not is_url(reference):
         keywords["reference"] = _from_anywhere(reference.name if isinstance(reference, Model) else reference)
     files = [image for image in given["images"] if isinstance(image, str | os.PathLike) and os.path.isfile(image)]  # noqa: PTH113
     if given["data"] is not None:
@@ -84,7 +85,7 @@ class Recheck:
             raise UserError(f"Nothing failed in {folder}, so there is nothing to recheck. Leave --recheck out.")
         if found.repeat is None:
             raise UserError(f"{folder} is from a release that did not note its data. Diagnose again without --recheck.")
-        self._repeat, self._shown = found.repeat, found.shown
+        self._repeat, self._shown, self._against_engine = found.repeat, found.shown, found.against_engine
         self.conditions = None if found.interrupted or found.lapsed else found.repeat.conditions
         """Those to explore again. None for all."""
         self.causes = [
@@ -96,6 +97,8 @@ class Recheck:
         for name in ("allow_flips", "allow_kl", "record_only"):
             if given.get(name) is not None and given[name] is not False:
                 raise UserError(f"--recheck asks only what failed, so {flag_for(name)} cannot apply. Leave it out.")
+        if self._against_engine and not (given["reference"] or given.get("traces")):
+            raise UserError(f"{self._folder} compared two engines. Give the same --reference or --traces again.")
         same = isinstance(model, str | os.PathLike) and _from_anywhere(model) == self._repeat.engine
         for name in (name for name in self._repeat.flags if given.get(name) is None and (same or name == "scorer")):
             raise UserError(
@@ -106,6 +109,8 @@ class Recheck:
         names |= _REQUESTS if given["data"] is None and given["prompt"] is None and not len(given["images"]) else set()
         names |= _LOADING if isinstance(model, str | os.PathLike | Subject) else set()
         earlier = {name: value for name, value in self._repeat.keywords.items() if name in names}
+        if is_url(earlier.get("reference")):
+            del earlier["reference"]
         now = {name: value for name, value in given.items() if value is not None and (name != "images" or len(value))}
         return {**({} if "ignore" in earlier | now else {"search_seconds": 0}), **given, **earlier, **now}
 

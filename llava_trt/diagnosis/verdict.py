@@ -163,7 +163,7 @@ def _with_conditions(found: Measurements, causes: list[Cause], differing: list[T
     for one in sorted(differing, key=lambda one: not one.general):
         homes = [at for at, cause in enumerate(causes) if shows(cause, one)]
         if not (homes or (one.general and one.family == "your data")):
-            stage, fix = one.span[0], one.fix or _advice(found, one.span)
+            stage, fix = one.span[0], (not found.against_engine and one.fix) or _advice(found, one.span)
             causes.append(Cause(stage, in_order(one.span), [], [], [], fix, swapped=False, explored=True))
             homes = [len(causes) - 1]
         for at in homes if one.general else homes[:1]:
@@ -276,6 +276,9 @@ def _cause(found: Measurements, stage: Stage, span: Span, checks: list[Finding])
 
 def _advice(found: Measurements, span: Span) -> str:
     """Advice for one stage of many would be a guess."""
+    if found.against_engine:
+        own = found.advice.get(span[0], "") * (not span[1:])
+        return f"To learn which of the two is right, diagnose each against the checkpoint. {own}".strip()
     stages = dict.fromkeys("language" if stage in _PATHS and "language" in span else stage for stage in span)
     if len(stages) > MOST_ADVISED:
         return "Let the diagnosis see between these stages, through a plug-in or dumped tensors, and run it again."

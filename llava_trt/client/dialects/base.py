@@ -74,6 +74,10 @@ class Dialect:
             raise RequestFailed(f"the server ran {completion.prompt_tokens} tokens for {len(embeds)} rows")
         return completion
 
+    def spell(self, token_id: int) -> str | None:
+        """None if the server cannot say."""
+        return None
+
     def _probe(self) -> None:
         """Set `shows` and `takes`, and whatever the server says of itself."""
 

@@ -47,6 +47,9 @@ class LlamaServer(Dialect):
         self._prompts = LlamaPrompts(self.server)
         self._probe_tokens()
 
+    def spell(self, token_id: int) -> str | None:
+        return attempt(lambda: self._prompts.spell([[], [token_id]])[1])
+
     def _chat(self, conversation: Conversation, max_new_tokens: int, prompt_odds: bool) -> Completion:
         reply = self.server.complete(conversation, max_new_tokens, verbose=True, return_tokens=True)
         completion, details = read_chat(reply), reply.get("__verbose")

@@ -9,7 +9,7 @@ from typing import Any
 
 from llava_trt.client.chat import RequestFailed, chat_request, data_url
 from llava_trt.client.completion import Completion, Position, Token
-from llava_trt.client.dialects.base import Dialect, Unsupported
+from llava_trt.client.dialects.base import Dialect, Unsupported, attempt
 from llava_trt.client.dialects.image_runs import joined, placeholder_in, text_around_images
 from llava_trt.client.dialects.vllm_fields import asking, with_fields
 from llava_trt.client.replies import read_chat, read_choice, read_positions, read_text_completion, reading, text_of
@@ -54,6 +54,9 @@ class Vllm(Dialect):
         self._probe_tokens(prompt_odds=True)
         if self._reads_embeddings():
             self.takes |= {"inputs_embeds"}
+
+    def spell(self, token_id: int) -> str | None:
+        return attempt(lambda: self._spelling(token_id))
 
     def _reads_embeddings(self) -> bool:
         """Bytes that are no tensor never reach the engine, as rows of the wrong width might."""

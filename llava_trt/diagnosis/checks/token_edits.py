@@ -1,9 +1,10 @@
 """How one sequence of token ids differs from another, spelt out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from difflib import SequenceMatcher
+from functools import partial
 from itertools import chain, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llava_trt.diagnosis.recording import input_steps
 from llava_trt.diagnosis.recording.input_steps import IMAGE
@@ -13,6 +14,7 @@ from llava_trt.wording import listed, quoted
 SHOWN_TOKENS = 8
 SHOWN_EDITS = 6
 CONTEXT = 2
+Speller = Callable[[Sequence[int]], Sequence[Any]]
 
 
 class Edit(NamedTuple):
@@ -38,6 +40,14 @@ def edits(reference: Sequence[int], other: Sequence[int], text_only: bool = Fals
 def spelt_out(found: Sequence[Edit], reference: Side, engine: Side) -> str:
     """Each side's ids are spelt by its own vocabulary."""
 
+    def spell(side: Side, token_ids: Sequence[int]) -> Sequence[Any]:
+        record = side.run(input_steps.spell, token_ids)
+        return record["texts"] if record.ok else token_ids
+
+    return in_words(found, partial(spell, reference), partial(spell, engine))
+
+
+def in_words(found: Sequence[Edit], reference: Speller, engine: Speller) -> str:
     def words(edit: Edit) -> str:
         wanted, got, before = _spelt(reference, edit.wanted), _spelt(engine, edit.got), _spelt(reference, edit.before)
         change = f"has {got} for {wanted}" if got and wanted else f"adds {got}" if got else f"lacks {wanted}"
@@ -67,10 +77,9 @@ def _context(pieces: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     return tuple(piece[0] for piece in pieces[-CONTEXT:])
 
 
-def _spelt(side: Side, token_ids: Sequence[int]) -> str:
+def _spelt(spell: Speller, token_ids: Sequence[int]) -> str:
     runs = [(token, len(list(run))) for token, run in groupby(token_ids)]
     shown = [token for token, _ in runs[:SHOWN_TOKENS]]
-    record = side.run(input_steps.spell, shown)
-    words = zip(record["texts"] if record.ok else shown, runs, strict=False)
+    words = zip(spell(shown), runs, strict=False)
     text = " ".join(quoted(word) + (f" x{repeats}" if repeats > 1 else "") for word, (_, repeats) in words)
     return text + " ..." * (len(runs) > SHOWN_TOKENS)

@@ -75,7 +75,7 @@ class Asker:
         if self._runner and "input_ids" in self._runner.shows and not plainly:
             shown = self._runner.show("input_ids", query.case)[0]
             ids = shown["token_ids"] if shown.ok else None
-        return Heard(query.case, self.subject.body(query), _read(raw, answer), answer, ids)
+        return Heard(query.case, self.subject.body(query), read_reply(raw, answer), answer, ids)
 
     def cancel(self, request: Request, moment: str) -> None:
         self._send([self.query(request, "cancelled", moment)])
@@ -111,7 +111,7 @@ class Asker:
         return str(error if isinstance(error, Failed | UserError) else blame(error, True))
 
 
-def _read(raw: Mapping[str, Any], answer: Answer | None) -> Reply:
+def read_reply(raw: Mapping[str, Any], answer: Answer | None) -> Reply:
     steps, ids = [Step(*step) for step in raw.get("steps") or ()], answer.token_ids if answer else ()
     if raw.get("logits") is not None:
         for token, odds in zip(ids, log_softmax(np.asarray(raw["logits"], np.float32)), strict=False):

@@ -44,10 +44,10 @@ class Explorer:
         self.bench, self.files = bench, dict[str, str]()
         self._found, self._oracle, self._subject = found, bench.oracle, bench.asker.subject
         limits = [self._subject.max_seq_len, getattr(self._subject, "stated_limit", None)]
-        limits.append(self._oracle.study.reference.profile.max_positions if self._oracle else None)
+        limits.append(self._oracle.limit if self._oracle else None)
         self._limit = min(filter(None, limits), default=None)
         self._every = {one.name: one for one in conditions(self._limit, sweep)}
-        if self._oracle and not self._oracle.study.reference.profile.reads_images:
+        if self._oracle and not self._oracle.reads_images:
             self._every = {name: one for name, one in self._every.items() if not one.request.has_pictures}
         if only is not None:
             wanted = {*only, *_BASES, *(parent for name in only for parent in self._ancestors(name))} if only else ()
@@ -98,9 +98,9 @@ class Explorer:
         if condition.family in ("picture", "conversation", "length") and by_itself:
             request = replace(failing.request, max_tokens=max(failing.request.max_tokens, SEARCH_TOKENS))
             self.triggers[condition.name] = Probe("file", make=lambda version: replace(request, version=version).case())
-        if takes_turns := bool(failing.ruling and self._oracle and self._oracle.takes_turns):
-            self._found.note("A failing request was not shrunk, as the two sides do not fit in memory together.")
-        shrunk = shrink(failing, None if takes_turns else attempt, self._length)
+        if obstacle := self._oracle.why_not_shrunk if failing.ruling and self._oracle else "":
+            self._found.note(f"A failing request was not shrunk, as {obstacle}.")
+        shrunk = shrink(failing, None if obstacle else attempt, self._length)
         if shrunk.edge and condition.aim and condition.rule is rules.grows:
             self._sound_below = min(self._sound_below, shrunk.edge[1])
         tried.span, tried.detail = shrunk.failing.span, shrunk.failing.evidence
@@ -183,7 +183,7 @@ class Explorer:
             return "the engine gives the same reply to different pictures already"
         if condition.rule in SAMPLER_RULES and self._sampler_is_at_fault():
             return "its greedy choice of tokens differs already"
-        if condition.rule in SAMPLER_RULES and not self._can_judge_sampler():
+        if condition.rule in SAMPLER_RULES and self._oracle and not self._oracle.can_judge_sampler(bench.asker.neutral):
             return "the checkpoint's own settings change its choice of tokens"
         if condition.name in _BASES or bench.replays(condition, request) or bench.uses_rule(condition, request):
             return None
@@ -194,15 +194,7 @@ class Explorer:
     def _sampler_is_at_fault(self) -> bool:
         """A fault that may yet be accepted must not hide others."""
         faults = (check for check in self._found.faults if check.name != GENERATION_SETTINGS)
-        return any(check.stages == ("sampling",) for check in faults) and not (
-            self._oracle and self._oracle.study.ignored
-        )
-
-    def _can_judge_sampler(self) -> bool:
-        if self._oracle is None:
-            return True
-        penalises = self._oracle.study.reference.profile.sampling.repetition_penalty != 1
-        return self._oracle.samples_plainly and (not penalises or "repetition_penalty" in self.bench.asker.neutral)
+        return any(check.stages == ("sampling",) for check in faults) and not (self._oracle and self._oracle.may_accept)
 
     def _settle(self, first: Trial) -> None:
         condition, bench, pictured = first.condition, self.bench, first.request.has_pictures
@@ -216,7 +208,10 @@ class Explorer:
             trials = []
         else:
             tried = self._weigh(condition, trials := self._trials(first))
-        if trials and tried.status == "differs":
+        if trials and tried.status == "differs" and self._reference_does_the_same(trials):
+            worst = max(trials, key=lambda trial: trial.multiple or 0)
+            self._note(condition, "agrees", f"{worst.evidence}, and so does the reference")
+        elif trials and tried.status == "differs":
             worst = max(trials, key=lambda trial: trial.multiple or 0)
             tried.span, tried.detail = worst.span, worst.evidence
             if tried.settled:
@@ -231,6 +226,11 @@ class Explorer:
         if condition.name == REPEATED_PICTURE and first.heard and first.twin:
             bench.repeat_noise = rules.odds_gap(first.heard.reply, first.twin.reply)
 
+    def _reference_does_the_same(self, trials: Sequence[Trial]) -> bool:
+        failing = [trial for trial in trials if trial.fails]
+        by_rule = bool(failing) and not any(trial.ruling for trial in failing)
+        return by_rule and self._oracle is not None and self._oracle.does_the_same(failing)
+
     def _trials(self, first: Trial) -> list[Trial]:
         """Fresh versions follow while there is doubt."""
         condition, trials = first.condition, [self.bench.judge(first)]
@@ -239,8 +239,10 @@ class Explorer:
             while len(trials) < MOST_VERSIONS:
                 multiples = [trial.multiple for trial in trials if trial.multiple is not None]
                 blank = not multiples and (len(trials) >= MOST_BLANKS or condition.family not in ("reply", "length"))
+                enough = not (self._oracle and condition.replayed) or len(trials) >= self._oracle.least_versions
                 if blank or (
                     multiples
+                    and enough
                     and (self._is_fault(multiples) or odds_of_a_fault(multiples) <= odds_of_a_fault([NOISE_MULTIPLE]))
                 ):
                     break

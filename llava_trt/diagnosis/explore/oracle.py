@@ -1,7 +1,9 @@
 """The reference's judgement of a reply to one of our requests."""
 
 import math
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from llava_trt.diagnosis.checks.replays import Replays
 from llava_trt.diagnosis.checks.study import Study
@@ -17,6 +19,9 @@ from llava_trt.language.sampling import Sampling
 from llava_trt.numerics.floor import MIN_RELATIVE_ERROR, NoiseFloor
 from llava_trt.wording import number
 
+if TYPE_CHECKING:
+    from llava_trt.diagnosis.explore.trials import Trial
+
 
 class Ruling(NamedTuple):
     multiple: float
@@ -28,32 +33,70 @@ class Ruling(NamedTuple):
     """Where the fault lies, if the prompt itself differs."""
 
 
-class Oracle:
-    def __init__(self, study: Study) -> None:
-        self.study, self._reference = study, study.reference
-        self._replays = {has_odds: Replays(study, "", has_odds, points=()) for has_odds in (True, False)}
+class Oracle(ABC):
+    limit: int | None = None
+    """The most tokens that the reference holds."""
+    reads_images = True
+    may_accept = False
+    """The user accepts some bugs."""
+    least_versions = 1
+    """Of each request that it judges."""
 
     @property
-    def samples_plainly(self) -> bool:
+    @abstractmethod
+    def why_not_shrunk(self) -> str:
+        """Empty if a request that it has judged can be shrunk."""
+
+    @abstractmethod
+    def tokens(self, request: Request) -> list[int] | None:
+        """None if the reference gives no answer to the request."""
+
+    @abstractmethod
+    def on_prompt(self, heard: Heard) -> Ruling | None:
+        """None if the two prompts agree, as far as the engine shows."""
+
+    @abstractmethod
+    def on_odds(self, heard: Heard) -> Ruling | None:
+        """None if the reply could not be compared."""
+
+    @abstractmethod
+    def with_odds(self, heard: Heard) -> Reply:
+        """The reply with the reference's odds for its tokens, if it has any."""
+
+    def can_judge_sampler(self, neutral: Collection[str]) -> bool:
+        """`neutral` are the settings that a request can turn off."""
+        return True
+
+    def does_the_same(self, failing: "Sequence[Trial]") -> bool:
+        """Whether the reference breaks the rule that these broke."""
+        return False
+
+
+class TransformersOracle(Oracle):
+    def __init__(self, study: Study) -> None:
+        self.study, self._reference = study, study.reference
+        self.limit, self.reads_images = study.reference.profile.max_positions, study.reference.profile.reads_images
+        self.may_accept = bool(study.ignored)
+        self._replays = {has_odds: Replays(study, "", has_odds, points=()) for has_odds in (True, False)}
+
+    def can_judge_sampler(self, neutral: Collection[str]) -> bool:
         """The checkpoint has no setting that would rule out its likeliest token, and that a request cannot undo."""
         rules = self._reference.profile.sampling
         names = ("min_new_tokens", "min_length", "no_repeat_ngram_size", "logit_bias", "bad_words_ids")
         names += ("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_ids")  # type: ignore[assignment]
-        return all(getattr(rules, name) == getattr(Sampling(), name) for name in names)
+        penalises = rules.repetition_penalty != 1 and "repetition_penalty" not in neutral
+        return not penalises and all(getattr(rules, name) == getattr(Sampling(), name) for name in names)
 
     @property
-    def takes_turns(self) -> bool:
-        """To load the reference has unloaded the engine."""
+    def why_not_shrunk(self) -> str:
         rival = self._reference.side.holder.rival
-        return rival is not None and rival.loaded is None
+        return "the two sides do not fit in memory together" * (rival is not None and rival.loaded is None)
 
     def tokens(self, request: Request) -> list[int] | None:
-        """None if the reference refuses the request, or cannot run here."""
         prompt = self._reference.prompt_of(request.case())
         return prompt["token_ids"] if prompt.ok else None
 
     def on_prompt(self, heard: Heard) -> Ruling | None:
-        """None if the two prompts agree, as far as the engine shows."""
         if not (prompt := self._reference.prompt_of(heard.case)).ok:
             return None
         wanted, got, counted = prompt["token_ids"], heard.prompt_ids, heard.reply.prompt_tokens
@@ -71,7 +114,6 @@ class Oracle:
         return Ruling(CERTAIN, evidence, expected, noise, span)
 
     def on_odds(self, heard: Heard) -> Ruling | None:
-        """None if the reply could not be replayed."""
         answer, reply = heard.answer, heard.reply
         group = self._replays[bool(answer and answer.top)]
         before, group.growth = len(group.replays), 1

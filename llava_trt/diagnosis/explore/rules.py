@@ -177,10 +177,10 @@ def as_transformers(pair: Pair) -> Judgement:
     """`other` has transformers' count of the prompt, and its odds for each token of the faulty reply."""
     counted, wanted = pair.reply.prompt_tokens, pair.other.prompt_tokens
     if counted and wanted and counted != wanted:
-        return CERTAIN, f"it counts {counted:,} prompt tokens where transformers has {wanted:,}"
+        return CERTAIN, f"it counts {counted:,} prompt tokens where the reference has {wanted:,}"
     if (gap := odds_gap(pair.reply, pair.other)) is not None:
-        return gap / pair.noise, f"its logits lie {gap:.2g} from transformers', where rounding gives {pair.noise:.2g}"
-    return CERTAIN * (pair.reply.text == pair.other.text), "it gives a reply that transformers would not"
+        return gap / pair.noise, f"its logits lie {gap:.2g} from the reference's, where rounding gives {pair.noise:.2g}"
+    return CERTAIN * (pair.reply.text == pair.other.text), "it gives a reply that the reference would not"
 
 
 def varies(pair: Pair) -> Judgement:

@@ -10,7 +10,7 @@ from llava_trt.diagnosis.explore import rules
 from llava_trt.diagnosis.explore.asking import Asker, Refused, Spent
 from llava_trt.diagnosis.explore.conditions import PICTURE, TEXT, Condition
 from llava_trt.diagnosis.explore.explorer import Explorer
-from llava_trt.diagnosis.explore.oracle import Oracle
+from llava_trt.diagnosis.explore.oracle import TransformersOracle
 from llava_trt.diagnosis.explore.requests import Request
 from llava_trt.diagnosis.explore.trials import Bench, Trial
 from llava_trt.diagnosis.measurements import Flip, Measurements, Said, Tried
@@ -25,8 +25,8 @@ from llava_trt.wording import listed, place
 MOST_REQUESTS, MOST_IN_A_SWEEP = 400, 2000
 AS_LOGGED = "your requests' stop strings and streams"
 # How far rounding moves a logit of a trained model, where there is no reference to measure it on.
-_ROUNDING = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.06}
-_ROUNDED_ACTIVATIONS = 0.15
+ROUNDING = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.06}
+ROUNDED_ACTIVATIONS = 0.15
 _FAMILIES = {
     "picture": "pictures of other formats and sizes",
     "conversation": "conversations of other shapes",
@@ -45,10 +45,10 @@ def explore_alone(
 ) -> dict[str, str]:
     """The engine is held against itself. Gives the files of the requests that fail."""
     found.floor = dtype = dtype or subject.dtype or "bfloat16"
-    noise = _ROUNDED_ACTIVATIONS if subject.rounds_activations else _ROUNDING[dtype]
+    noise = ROUNDED_ACTIVATIONS if subject.rounds_activations else ROUNDING[dtype]
     explorer = Explorer(Bench(Asker(subject, None, most_requests(settings)), None, noise), found, settings.sweep, only)
     explorer.run()
-    _close(explorer, found, only)
+    close(explorer, found, only)
     by_name = {one.name: one for one in found.conditions}
     for base in filter(None, map(by_name.get, (TEXT, PICTURE))):  # A model without a tower refuses a picture.
         if base.status == "refused" and (base.name == TEXT or not base.detail.startswith("HTTP 4")):
@@ -63,9 +63,13 @@ def explore_alone(
 def explore(study: Study, settings: DiagnoseOptions, only: Collection[str] | None) -> dict[str, str]:
     """Gives the files of the requests that fail."""
     files = _explore(study, settings, only)
-    for family in _unjudged(study.found, study.reference.profile.reads_images):
-        study.found.skip(f"{_FAMILIES[family]}, which were not explored")
+    list_unexplored(study.found, study.reference.profile.reads_images)
     return files
+
+
+def list_unexplored(found: Measurements, has_pictures: bool) -> None:
+    for family in _unjudged(found, has_pictures):
+        found.skip(f"{_FAMILIES[family]}, which were not explored")
 
 
 def _unjudged(found: Measurements, has_pictures: bool) -> list[str]:
@@ -79,10 +83,10 @@ def _explore(study: Study, settings: DiagnoseOptions, only: Collection[str] | No
     if "requests" not in subject.takes or not (most or logged):
         _doubt_what_was_not_repeated(found, only)
         return {}
-    noise = max(study.floors.top_deviation.value, _ROUNDED_ACTIVATIONS * subject.rounds_activations)
+    noise = max(study.floors.top_deviation.value, ROUNDED_ACTIVATIONS * subject.rounds_activations)
     if found.blames("language", "prefill", "decode"):  # Its rounding need not be the reference's.
-        noise = max(noise, _ROUNDING[study.floors.precision.dtype])
-    bench = Bench(Asker(subject, study.subject, math.inf), Oracle(study), noise)
+        noise = max(noise, ROUNDING[study.floors.precision.dtype])
+    bench = Bench(Asker(subject, study.subject, math.inf), TransformersOracle(study), noise)
     explorer = Explorer(bench, found, settings.sweep, only if most else ())
     failing = None
     with suppress(Spent):
@@ -94,12 +98,12 @@ def _explore(study: Study, settings: DiagnoseOptions, only: Collection[str] | No
         explorer.run()
         with suppress(Spent, Refused):
             _shrink_a_flip(study, explorer)
-    _close(explorer, found, only)
+    close(explorer, found, only)
     study.triggers = explorer.triggers
     return explorer.files
 
 
-def _close(explorer: Explorer, found: Measurements, only: Collection[str] | None) -> None:
+def close(explorer: Explorer, found: Measurements, only: Collection[str] | None) -> None:
     found.explored = explorer.bench.asker.sent
     if outage := explorer.bench.asker.outage:
         found.lapsed = True

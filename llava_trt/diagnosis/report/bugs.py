@@ -5,6 +5,9 @@ from llava_trt.wording import count, listed
 
 
 def wrong(found: Measurements, bug: Bug) -> str:
+    if found.against_engine:
+        shown = count(bug.reproduces.of, "prompt")
+        return f"Unlike the reference, the engine {bug.description}. That holds for each of the {shown} that differ so."
     if bug.rivals:
         either = " or it ".join([bug.description, *bug.rivals.values()])
         return f"Either the engine {either}. Its output is the same each way, so we cannot tell which. {proof(found)}"
@@ -33,7 +36,7 @@ def proof(found: Measurements) -> str:
 def unnamed(found: Measurements) -> str:
     """What was ruled out, if something is left that has no name."""
     search = found.search
-    if search is None or search.whole:
+    if search is None or search.whole or found.against_engine:
         return ""
     rest = "the rest of the difference" if search.bugs else "the engine"
     near = "".join(f" {sentence}" for sentence in search.near)

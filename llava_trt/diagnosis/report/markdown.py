@@ -24,7 +24,7 @@ def _page(fields: dict[str, Any], longest: int) -> str:
     text = partial(as_text, longest=longest)
     headline, *rest = fields["summary"]
     lines = [f"### {fields['verdict'].capitalize()}: {text(headline)}", ""]
-    rival = f"transformers on {text(fields['reference'])}" if fields["reference"] else "itself"
+    rival = f"{text(fields['reference'])} ({text(fields['reference_kind'])})" if fields["reference"] else "itself"
     lines += [f"{text(fields['model'])} against {rival}.", ""]
     lines += [f"- {text(line)}" for line in rest]
     unseen = [stage for stage, status in fields["stages"].items() if status == "not checked"]
@@ -35,7 +35,7 @@ def _page(fields: dict[str, Any], longest: int) -> str:
         shown = flips[:SHOWN_FLIPS]
         title = f"{len(shown)} of " * (len(shown) < len(flips)) + count(len(flips), "changed answer")
         lines += ["", f"<details><summary>{title}, the most confident first</summary>", ""]
-        lines += ["| prompt | both say | then transformers | the engine | kind |", "|---|---|---|---|---|"]
+        lines += ["| prompt | both say | then the reference | the engine | kind |", "|---|---|---|---|---|"]
         lines += [f"| {' | '.join(map(text, _cells(flip)))} |" for flip in shown]
         lines += ["", "</details>"]
     return "\n".join([*lines, "", "report.html has the rest.", ""])

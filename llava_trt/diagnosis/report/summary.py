@@ -25,8 +25,16 @@ class Account(NamedTuple):
     fix: str
 
 
-LABELS = Account("What is wrong", "What it costs", "What to do")
 _CLOSE_CALL = "transformers itself was nearly undecided"
+
+
+def labels(found: Measurements) -> Account:
+    """Of two engines, either may be the one that is right."""
+    return Account("What differs" if found.against_engine else "What is wrong", "What it costs", "What to do")
+
+
+def fault(found: Measurements) -> str:
+    return "difference" if found.against_engine else "fault"
 
 
 def headline(found: Measurements, judged: Judged) -> str:
@@ -48,21 +56,22 @@ def headline(found: Measurements, judged: Judged) -> str:
     else:
         text = f"all {found.rows:,} answers are the same as transformers'"
     if causes and not flips:
-        text += f", but {count(len(causes), 'fault')} {'was' if len(causes) == 1 else 'were'} found"
+        text += f", but {count(len(causes), fault(found))} {'was' if len(causes) == 1 else 'were'} found"
     if flips and judged.verdict == "noise":
         text += f", {'each ' * (flips > 1)}where {_CLOSE_CALL}"
     elif flips:
         explained, unexplained = len(judged.explained), len(judged.unexplained)
         ties = count(flips - explained - unexplained, "close call")
-        text += f": {explained:,} traced to a fault, {ties} and {unexplained:,} unexplained"
+        cause = "cause" if found.against_engine else "fault"
+        text += f": {explained:,} traced to a {cause}, {ties} and {unexplained:,} unexplained"
     opening = "interrupted: " * found.interrupted + "of what failed before, " * (found.earlier is not None)
-    return sentence(opening + text)
+    return sentence(opening + found.worded(text))
 
 
 def rechecked(found: Measurements, judged: Judged) -> list[str]:
     outcomes = {"gone": "is gone", "still there": "is still there", "unclear": "may or may not be gone"}
     lines = [
-        f"The fault in {listed(cause.stages, len(TABLE), 'or')}{f' ({cause.bug})' * bool(cause.bug)} "
+        f"The {fault(found)} in {listed(cause.stages, len(TABLE), 'or')}{f' ({cause.bug})' * bool(cause.bug)} "
         f"{outcomes[judged.fate_of(cause)]}."
         for cause in found.earlier or ()
     ]
@@ -71,7 +80,9 @@ def rechecked(found: Measurements, judged: Judged) -> list[str]:
 
 
 def account(found: Measurements, cause: Cause) -> Account:
-    wrong = bugs.wrong(found, cause.bug) if cause.bug else f"{_wrong(cause)} {found.reasons.get(cause.stage, '')}"
+    wrong = (
+        bugs.wrong(found, cause.bug) if cause.bug else f"{_wrong(found, cause)} {found.reasons.get(cause.stage, '')}"
+    )
     if cause.explored and len(cause.stages) == 1 and not found.reference:
         wrong = f"The fault is in {TABLE[cause.stage].name}."
     accepted = " You accept it with --ignore." * cause.is_in(found.search.accepted if found.search else None)
@@ -98,10 +109,14 @@ def explored(found: Measurements) -> str:
     return text
 
 
-def _wrong(cause: Cause) -> str:
+def _wrong(found: Measurements, cause: Cause) -> str:
+    where = listed((TABLE[stage].name for stage in cause.stages), len(TABLE), "or")
+    if found.against_engine:
+        return f"The engine differs from the reference in {where}." + " They show too little to tell which." * bool(
+            cause.stages[1:]
+        )
     if not cause.stages[1:]:
         return TABLE[cause.stage].fault
-    where = listed((TABLE[stage].name for stage in cause.stages), len(TABLE), "or")
     return f"The fault is in {where}. The engine shows too little to tell which."
 
 
@@ -111,6 +126,8 @@ def doubtful(found: Measurements, judged: Judged) -> Account:
     unsettled = {check.name for check in found.checks if check.unsettled}
     if unsettled & {REFERENCE_CONTROL, PLAIN_CONTROL}:
         fix = "Do not rely on this run, since the reference is unsteady. Record its traces again, on a CPU."
+    elif found.against_engine and not (found.unmeasured or judged.doubts[len(unsettled) :]):
+        fix = "Diagnose again on more prompts, or against the checkpoint, and read report.html for the details."
     elif unsettled or not judged.doubts:
         fix = "Diagnose again on more prompts and with a higher --controls, and read report.html for the details."
     elif not (found.reference or found.interrupted or found.lapsed):
@@ -118,7 +135,9 @@ def doubtful(found: Measurements, judged: Judged) -> Account:
     elif not found.unmeasured:
         fix = "Diagnose again with a higher --explore, and read the table of conditions in report.html."
     elif found.interrupted:
-        fix = "Diagnose again. What transformers has answered is kept, so it will take less time."
+        fix = "Diagnose again." + " What transformers has answered is kept." * bool(
+            found.reference and not found.against_engine
+        )
     elif found.lapsed:
         fix = "See the engine's log for why requests failed. If a server is only slow, raise --timeout."
     else:
@@ -129,14 +148,14 @@ def doubtful(found: Measurements, judged: Judged) -> Account:
     )
 
 
-def agreement(judged: Judged) -> str:
+def agreement(found: Measurements, judged: Judged) -> str:
     paths_agree = judged.stages["prefill"] != "drifts" and judged.stages["decode"] != "drifts"
     agreeing = [
         facts.agrees
         for stage, facts in TABLE.items()
         if facts.agrees and judged.stages[stage] == "agrees" and (stage != "language" or paths_agree)
     ]
-    return f"These agree with transformers, up to rounding: {listed(agreeing)}." if agreeing else ""
+    return f"These agree with {found.rival}, up to rounding: {listed(agreeing)}." if agreeing else ""
 
 
 def all_clear(found: Measurements, judged: Judged) -> str:
@@ -149,7 +168,7 @@ def all_clear(found: Measurements, judged: Judged) -> str:
             judged.verdict == "match"
         )
     tipped = " Rounding alone can tip such an answer." * (judged.verdict == "noise")
-    return f"No fault was found, so there is nothing to fix.{tipped}" * (judged.verdict in ("match", "noise"))
+    return f"No {fault(found)} was found, so there is nothing to fix.{tipped}" * (judged.verdict in ("match", "noise"))
 
 
 def worth(found: Measurements, judged: Judged) -> str:
@@ -158,7 +177,7 @@ def worth(found: Measurements, judged: Judged) -> str:
     basis = f"This rests on {count(evidence.tokens, 'token')} from {count(evidence.requests, 'request')}"
     basis += "." if evidence.has_odds else ", and on their text alone, as the engine gives no log-probabilities."
     least = f"a mean KL of about {number(evidence.sensitivity)}"
-    return f"{basis} A fault that moves the odds by {least} would have shown, and a smaller one may not have."
+    return f"{basis} A {fault(found)} that moves the odds by {least} would have shown, and a smaller one may not have."
 
 
 def title(cause: Cause) -> str:
@@ -182,11 +201,11 @@ def cost(found: Measurements, cause: Cause) -> str:
     if cause.restores is not None:
         tried = swap.flips if swap else sum(flip.index in found.followed for flip in found.flips)
         opening = TABLE[cause.stage].swap if len(cause.stages) == 1 else "With transformers' stages in their place"
-        if found.search and not cause.swapped:
+        if found.search and not (cause.swapped or found.against_engine):
             opening, tried = "With this bug alone mended", len({i for bug in found.search.bugs for i in bug.flips})
         some = "all" if cause.restores == tried > 1 else f"{cause.restores or 'none'} of the"
         answers = "the changed answer" if cause.restores == tried == 1 else f"{some} {count(tried, 'changed answer')}"
-        text = f"{opening}, {answers}{' that we tried' * (tried < len(found.flips))}"
+        text = f"{found.worded(opening)}, {answers}{' that we tried' * (tried < len(found.flips))}"
         text += f" come{'s' * (cause.restores <= 1)} back"
         if swap and swap.broken:
             text += (
@@ -199,9 +218,9 @@ def cost(found: Measurements, cause: Cause) -> str:
         made -= stuck
     if made:
         answers = count(made, "more answer" if sentences else "answer")
-        given = "the same bug" if cause.bug else "the engine's values here"
+        given = "the same bug" if cause.bug and not found.against_engine else "the engine's values here"
         same = "it" if made == 1 else "them"
-        sentences.append(f"It accounts for {answers}: given {given}, transformers changes {same} in the same way.")
+        sentences.append(f"It accounts for {answers}: given {given}, {found.rival} changes {same} in the same way.")
     return " ".join(filter(None, sentences)) or "Its share of the changed answers was not measured."
 
 
@@ -217,11 +236,16 @@ def remainder(found: Measurements, judged: Judged) -> str:
         sentences.append(f"With every fault removed at once, {count(back, 'answer')} come{'s' * (back == 1)} back.")
     if left:
         which = f" ({'prompt' if len(left) == 1 else 'prompts'} {listed([flip.index for flip in left], 5)})"
-        sentences.append(f"No fault was shown to explain {count(len(left), 'answer')}{which * (found.rows > 1)}.")
-    if untried := sum(flip.index not in found.followed and not flip.engine.error for flip in left):
+        sentences.append(
+            f"No {fault(found)} was shown to explain {count(len(left), 'answer')}{which * (found.rows > 1)}."
+        )
+    untried = sum(flip.index not in found.followed and not flip.engine.error for flip in left)
+    if untried and not found.against_engine:
         sentences.append(f"Of those, {untried:,} {'was' if untried == 1 else 'were'} not checked stage by stage.")
     if judged.verdict != "noise" and len(found.flips) > len(judged.explained) + len(left):
-        sentences.append(f"A close call is an answer on which {_CLOSE_CALL}, so that rounding can tip it.")
+        sentences.append(
+            f"A close call is an answer on which {found.worded(_CLOSE_CALL)}, so that rounding can tip it."
+        )
     return " ".join(sentences)
 
 
@@ -235,7 +259,7 @@ def quality(found: Measurements) -> str:
     if p_value < SIGNIFICANCE:
         finding = "Different, and worse" if lost > gained else "Different, and it scores higher"
     return (
-        f"{finding}: the engine gets {accuracy['engine']:.1f}% of the questions right, and transformers "
+        f"{finding}: the engine gets {accuracy['engine']:.1f}% of the questions right, and {found.rival} "
         f"{accuracy['reference']:.1f}% ({lost:,} lost, {gained:,} gained, p = {p_value:.2g})."
     )
 
@@ -253,7 +277,7 @@ def degeneracy(found: Measurements) -> str:
     if not found.reference:
         return f"The engine's text loops or holds broken characters with {listed(found.degenerate, 3)}."
     where = f", for {count(len(found.degenerate), 'prompt')} ({listed(found.degenerate, 3)})" * (found.rows > 1)
-    return f"The engine's text loops or holds broken characters where transformers' does not{where}."
+    return f"The engine's text loops or holds broken characters where {found.rivals} does not{where}."
 
 
 def asked(found: Measurements) -> str:
@@ -271,10 +295,10 @@ def summary(found: Measurements, judged: Judged) -> list[str]:
     lines += [all_clear(found, judged), worth(found, judged)]
     for at, one in enumerate(accounts, 1):
         which = f" ({at} of {len(accounts)})" * (len(accounts) > 1)
-        lines += [f"{label}{which}: {text}" for label, text in zip(LABELS, one, strict=True)]
+        lines += [f"{label}{which}: {text}" for label, text in zip(labels(found), one, strict=True)]
     lines.append(quality(found))
     lines += [f"Evidence ({title(cause)}): {cause.evidence}" for cause in judged.causes]
-    lines += [*deviants(found), agreement(judged), explored(found), remainder(found, judged)]
+    lines += [*deviants(found), agreement(found, judged), explored(found), remainder(found, judged)]
     lines += [f"Both sides were given {asked(found)}." * (0 < found.questions < found.rows), *doubts]
     return [line for line in [*lines, degeneracy(found), *found.notes, found.reference_settings] if line]
 
@@ -293,6 +317,7 @@ def result(found: Measurements, judged: Judged) -> dict[str, Any]:
         "model": found.model,
         "engine": found.engine,
         "reference": found.reference or None,
+        "reference_kind": found.reference_kind if found.reference else None,
         "rows": found.rows,
         "flips": len(found.flips),
         "near_ties": len(judged.near_ties),

@@ -32,7 +32,11 @@ def replies_in_use(model: Model, queries: Sequence[Query]) -> Iterator[Any]:
 def _request(model: Model, query: Query) -> LanguageRequest:
     sampling = greedy(model.pipeline.sampling, query.max_new_tokens).override(**query.settings)
     prompt, embeds = model.pipeline.prepare(query.case.conversation())
-    return LanguageRequest(prompt, embeds, sampling, raw_logits=can(model, Capability.RAW_LOGITS))
+    if injected := "inputs_embeds" in query.given:
+        if query.given["inputs_embeds"].shape != embeds.shape:
+            raise Failed("the embeddings do not fit the engine's own prompt")
+        embeds = query.given["inputs_embeds"].astype(embeds.dtype)
+    return LanguageRequest(prompt, embeds, sampling, injected, raw_logits=can(model, Capability.RAW_LOGITS))
 
 
 def _read(query: Query, stream: ReplyStream) -> dict[str, Any] | None:

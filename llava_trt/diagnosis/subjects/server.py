@@ -47,6 +47,7 @@ class ServerSubject(Subject):
         self.stated_limit, self.served = _stated_limit(server.card), server.card.get("root") or server.card.get("id")
         self.dtype, self.rounds_activations = dialect.dtype, dialect.weights is not None
         self.concurrency, self.hints, self.advice = server.options.concurrency, dialect.hints, dialect.advice
+        self.spell = dialect.spell
         self._prompts: dict[str, PromptIds | None] = {}
         self._lapses: list[str] = []
         self._notes: set[str] = set()

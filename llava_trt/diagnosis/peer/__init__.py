@@ -1,0 +1,1 @@
+"""Another engine, or a recording of one, as the reference. Nothing here runs transformers."""
