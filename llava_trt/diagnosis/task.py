@@ -6,15 +6,17 @@ from dataclasses import replace
 
 from llava_trt.diagnosis.arguments import Arguments, Location
 from llava_trt.diagnosis.explore import probes
+from llava_trt.diagnosis.options import DiagnoseOptions
 from llava_trt.diagnosis.reference.checkpoint import Reference
 from llava_trt.diagnosis.subjects.protocol import Subject
 from llava_trt.engine.model import PromptInput
 from llava_trt.errors import UserError
+from llava_trt.options import flag_for
 from llava_trt.prompt.conversation import Conversation
 from llava_trt.prompt.messages import ImageSource
 from llava_trt.requests.benchmarks.prompts import default_style, get_style
 from llava_trt.requests.cases import Case, Scorer, benchmark_cases, images_in_place
-from llava_trt.requests.options import first_given
+from llava_trt.requests.options import DataOptions, first_given
 from llava_trt.requests.reading import Data, read_data, read_prompt
 
 
@@ -28,6 +30,9 @@ def read_task(
     settings, needs_questions = arguments.settings, first_given({"A scorer": scorer, "--ray": arguments.cluster.ray})
     idle = first_given({"--limit": settings.limit, "--encoding": settings.encoding})
     idle = idle or settings.benchmark_flag or needs_questions or settings.log_flag
+    if arguments.kind and arguments.kind.holds_replies:
+        idle = settings.benchmark_flag or needs_questions
+        _refuse_what_needs_an_engine(settings)
     if arguments.kind and "requests" not in arguments.kind.takes:
         if flag := idle or first_given({"--data": data, "--prompt": prompt, "--image": len(images)}):
             raise UserError(f"{flag} cannot apply, as this subject holds its own requests. Leave it out.")
@@ -48,6 +53,16 @@ def read_task(
     if idle:
         raise UserError(f"{idle} applies to a benchmark or a file of requests, not to --prompt. Leave it out.")
     return read_prompt(prompt or "", images, arguments.loading)
+
+
+def _refuse_what_needs_an_engine(settings: DiagnoseOptions) -> None:
+    given = set(settings.model_dump(exclude_defaults=True)) - {*DataOptions.model_fields, "reference_dtype"}
+    given -= {name for name in ("explore", "search_seconds") if not getattr(settings, name)}
+    if given:
+        raise UserError(
+            f"{flag_for(min(given))} cannot apply to a log, whose replies are only replayed. Leave it out, or "
+            "diagnose the engine itself with the log as --data."
+        )
 
 
 def cases_of(data: Data, style: str | None, reference: Reference, subject: Subject | None) -> list[Case]:

@@ -3,6 +3,7 @@
 from importlib.metadata import entry_points
 
 from llava_trt.diagnosis.subjects.dump import DumpSubject
+from llava_trt.diagnosis.subjects.log import LogSubject
 from llava_trt.diagnosis.subjects.protocol import Subject
 from llava_trt.diagnosis.subjects.server import ServerSubject
 from llava_trt.errors import UserError, first_line
@@ -26,4 +27,4 @@ def kind_of(name: str) -> type[Subject] | None:
             raise UserError(
                 f"The plug-in {entry.name} ({entry.value}) is broken: {first_line(error)}. Update or uninstall it."
             ) from error
-    return None
+    return LogSubject if LogSubject.recognises(name) else None  # Last, as a plug-in may have files of such a name.

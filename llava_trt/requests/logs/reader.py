@@ -65,7 +65,7 @@ def is_benchmark(first: Sequence[Record]) -> bool:
 
 def read_requests(name: str, table: Table, settings: DataOptions, options: LoadOptions) -> Requests:
     """The first `settings.limit` that can be asked. Images stay on disk until they are needed."""
-    reader = _Reader(RequestImages(table.folder, settings, options), settings.max_new_tokens)
+    reader = RequestReader(RequestImages(table.folder, settings, options), settings.max_new_tokens)
     for record in table.records:
         reader.add(record)
         if len(reader.cases) == settings.limit:
@@ -83,7 +83,7 @@ def read_requests(name: str, table: Table, settings: DataOptions, options: LoadO
     return Requests(cases, reader.notes(), missed, any(why.has_picture for _, why in firsts))
 
 
-class _Reader:
+class RequestReader:
     def __init__(self, images: RequestImages, max_new_tokens: int) -> None:
         self._images, self._max_new_tokens = images, max_new_tokens
         self.cases: list[Case] = []
@@ -97,13 +97,14 @@ class _Reader:
     def add(self, record: Record | BadRow) -> None:
         place = record.place.rpartition(", ")[2]
         try:
-            self.cases.append(self._case(record))
+            self.cases.append(self.case(record))
             self._places.append(place)
         except Unaskable as why:
             why.__traceback__ = why.__context__ = None  # They would keep the whole row in memory.
             self.left_out.setdefault(why.reason, []).append((place, why))
 
-    def _case(self, record: Record | BadRow) -> Case:
+    def case(self, record: Record | BadRow) -> Case:
+        """Raises `Unaskable`."""
         if isinstance(record, BadRow):
             raise Unaskable("text that cannot be read as a row", record.message)
         logged = find_request(record)

@@ -48,7 +48,7 @@ def is_setting(key: str) -> bool:
 
 def read_settings(fields: Fields) -> Settings:
     """`fields` are all that the request holds beside its words and pictures."""
-    given = dict(_ungrouped(fields))
+    given = dict(ungrouped(fields))
     limits = {name: _limit(name, given[name]) for name in given if _LIMIT.fullmatch(name.rpartition(".")[2])}
     # OpenAI's newer name wins over its older one, and a request's own field over a gateway's copy.
     limit = limits[min(limits, key=lambda name: ("." in name, "completion" not in name))] if limits else None
@@ -66,7 +66,7 @@ def set_aside(fields: Fields) -> list[str]:
     return [name[:60] for name, value in fields.items() if matters(name.rpartition(".")[2], value)]
 
 
-def _ungrouped(fields: Fields) -> Iterator[tuple[str, Any]]:
+def ungrouped(fields: Fields) -> Iterator[tuple[str, Any]]:
     for key, value in fields.items():
         if _GROUP.fullmatch(key) and isinstance(group := decoded(value), Mapping):
             yield from ((f"{key}.{name}", item) for name, item in spelt(group).items())

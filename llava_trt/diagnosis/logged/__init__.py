@@ -1,0 +1,1 @@
+"""A log of replies that were already given, each replayed through the reference."""

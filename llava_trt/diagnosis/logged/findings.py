@@ -1,0 +1,183 @@
+"""From a log's tallies to findings. Replies show a fault well, and its stage only dimly."""
+
+import math
+
+from llava_trt.diagnosis.logged.draws import ONLY_HEAT, best_heat
+from llava_trt.diagnosis.logged.ledger import PICTURES, Ledger
+from llava_trt.diagnosis.logged.tally import BAR, Tally
+from llava_trt.diagnosis.measurements import Evidence, Logged, Measurements
+from llava_trt.diagnosis.stages import IMAGE_STAGES, LANGUAGE_STAGES, TABLE, Stage, in_order
+from llava_trt.wording import count, listed, number
+
+NO_TEMPERATURE = "no temperature"
+_ASK_THE_ENGINE = "To narrow it down, diagnose the engine itself, with this log as --data."
+_MODEL_FIX = (
+    f"Check the engine's weights and their quantisation, its chat template and its penalties. {_ASK_THE_ENGINE}"
+)
+_CLEAR_ODDS = 3.0
+
+
+def conclude(ledger: Ledger, found: Measurements) -> None:
+    whole, groups = ledger.sure, ledger.groups
+    bar = BAR + math.log(max(len(groups), 1))
+    deviating = sorted((name for name in groups if groups[name].deviation > bar), key=lambda n: -groups[n].deviation)
+    apart = [name for name in deviating if _is_apart(groups[name], whole - groups[name])]
+    _judge_prompts(ledger, found)
+    if faulty := groups[apart[0]] if apart else whole if whole.deviation > BAR else None:
+        _blame(faulty, ledger, found)
+    elif deviating:
+        _blame(groups[deviating[0]], ledger, found)
+    else:
+        _doubt(ledger, found)
+    fitting = sum((_fitting(name, tally, ledger, found) for name, tally in ledger.assumed.items()), whole)
+    found.evidence = Evidence(
+        requests=fitting.requests, tokens=fitting.tokens, sensitivity=fitting.sensitivity, has_odds=bool(fitting.listed)
+    )
+    if not (found.faults or found.unmeasured):
+        _vouch(fitting, ledger, found)
+    found.logged = Logged(
+        replies=ledger.totals["replies"],
+        sampled=ledger.totals["sampled"],
+        worst=[deviant for odds, deviant in ledger.worst if odds > 0.1 and (found.faults or found.unmeasured)],
+        in_common=[
+            f"The {count(groups[name].requests, 'request')} with {name} deviate, and the other "
+            f"{whole.requests - groups[name].requests:,} were not seen to."
+            for name in apart
+        ]
+        or ["Nothing that was looked at sets the deviating requests apart."] * bool(faulty),
+    )
+
+
+def _is_apart(group: Tally, rest: Tally) -> bool:
+    """The rest fit, and are enough to have shown as much."""
+    return rest.deviation < _CLEAR_ODDS and group.deviation * rest.tokens > 3 * BAR * group.tokens
+
+
+def _judge_prompts(ledger: Ledger, found: Measurements) -> None:
+    compared, other = ledger.totals["prompts"], ledger.totals["other prompts"]
+    if other or compared == ledger.totals["replies"]:
+        evidence = f"{other:,} of {count(compared, 'logged prompt')} have other tokens than transformers gives them."
+        found.add("prompt", "logged prompt tokens", f"{evidence} {ledger.other_prompt}".strip(), error=other)
+    elif lengths := ledger.totals["other lengths"]:
+        found.skip(
+            f"whether the engine had the prompts that the log holds, since the usage of {count(lengths, 'row')} counts "
+            f"other tokens than transformers does ({ledger.other_prompt.rstrip('.')})",
+            essential=True,
+        )
+    else:
+        found.skip("the prompts' tokens one by one, which needs both the messages and prompt_token_ids")
+
+
+def _blame(tally: Tally, ledger: Ledger, found: Measurements) -> None:
+    failed = [test for test, odds in tally.odds.items() if odds > BAR]
+    before: list[Stage] = [] if ledger.totals["known prompts"] == ledger.totals["replies"] else ["prompt"]
+    if PICTURES in ledger.groups and (ledger.sure - ledger.groups[PICTURES]).deviation < BAR:
+        before += [*IMAGE_STAGES, "splice"]
+    evidence, stage, fix = " ".join(_account(tally, failed)), "language", _MODEL_FIX
+    span: list[Stage] = [*before, "language", "sampling"]
+    if "logprobs" in failed:
+        span.remove("sampling")
+    elif tally.listed and tally.listed >= 0.9 * tally.tokens:
+        stage, span, fix = "sampling", ["sampling"], TABLE["sampling"].advice
+        evidence += " The logged log-probabilities agree with transformers', so the fault comes after the model."
+    elif "behind" not in failed and (tally.odds_against_heat < 0 or failed == ["outside"]):
+        stage, fix = "sampling", f"Check that each request's settings reach the sampler. {_ASK_THE_ENGINE}"
+        found.reasons["sampling"] = "The choice of tokens is likeliest, as another setting explains the replies."
+        if tally.odds_against_heat < -_CLEAR_ODDS:
+            span = ["language", "sampling"]  # Logits that are scaled look like another temperature.
+    elif "prompt" in before and ledger.totals["other lengths"]:
+        stage, fix = "prompt", f"{TABLE['prompt'].advice} {_ASK_THE_ENGINE}"
+        found.reasons["prompt"] = "The prompt is likeliest, as the logged usage counts other tokens."
+    elif tally.odds_against_heat > _CLEAR_ODDS:
+        found.reasons["language"] = "No temperature explains the replies, so the odds themselves seem to differ."
+    stages = in_order(span) if span[1:] else ()
+    found.add(stage, "logged replies", evidence, span=stages, error=1, fix=fix, figures=tally.odds)  # type: ignore[arg-type]
+
+
+def _account(tally: Tally, failed: list[str]) -> list[str]:
+    sentences = []
+    if "logprobs" in failed:
+        error, rounding = (
+            number(math.sqrt(sum_ / tally.listed)) for sum_ in (tally.squared_error, tally.squared_rounding)
+        )
+        tokens = count(tally.listed, "token")
+        sentences.append(f"The log-probabilities of {tokens} are off by {error}, where rounding gives {rounding}.")
+    if "whole" in failed or "head" in failed:
+        sentences.append(f"{count(tally.drawn, 'sampled token')} do not follow transformers' odds. {_fit(tally)}.")
+    if "behind" in failed:
+        tokens = count(tally.greedy, "greedy token")
+        sentences.append(f"{tally.behind:,} of {tokens} lie further behind transformers' best than rounding explains.")
+    if "outside" in failed:
+        tokens = count(tally.drawn, "sampled token")
+        sentences.append(f"{tally.outside:,} of {tokens} are ones that top_p, top_k or min_p should have cut.")
+    return sentences
+
+
+def _fit(tally: Tally) -> str:
+    asked = tally.temperatures / max(tally.drawn, 1)
+    fitted = f"{asked * best_heat(tally.whole, ONLY_HEAT):.2f}"
+    if tally.odds_against_heat > _CLEAR_ODDS:
+        return f"No temperature fits them, and the nearest is {fitted} in place of {asked:.2f}"
+    return f"They fit a temperature of about {fitted} in place of {asked:.2f}"
+
+
+def _doubt(ledger: Ledger, found: Measurements) -> None:
+    """What rules out a pass, and is too little to blame a stage on."""
+    if ledger.sure.unsettled:
+        colder = best_heat(ledger.sure.whole, ONLY_HEAT) < 1
+        found.skip(
+            "why the replies avoid unlikely tokens. The server may have a default top_p, top_k or min_p, so add those "
+            "to the log's requests"
+            if colder
+            else "why the replies have more unlikely tokens than they should. Log their token ids",
+            essential=True,
+        )
+    odds, worst = ledger.worst[0] if ledger.worst else (0, None)
+    # With no temperature, the worst may only be the furthest from what was assumed.
+    is_far = odds > BAR + math.log(ledger.totals["replies"]) and NO_TEMPERATURE not in ledger.assumed
+    if odd := ledger.gross or (worst if is_far else None):
+        found.skip(
+            f"why row {odd.index} deviates when the log as a whole does not. {odd.evidence[:-1]}", essential=True
+        )
+
+
+def _fitting(name: str, tally: Tally, ledger: Ledger, found: Measurements) -> Tally:
+    """Replies that rest on an assumption are evidence if they fit it, and blame nothing if they do not."""
+    replies = f"{count(tally.requests, 'reply', 'replies')} to requests with {name}"
+    assumed = {
+        NO_TEMPERATURE: f"a temperature of {tally.temperatures / max(tally.drawn, 1):.2g}",
+        "a repeated seed": "chance that is fresh for each",
+        "stop strings": "that these did not select the tokens",
+    }.get(name, "the checkpoint's own value")
+    greedy = ledger.as_greedy
+    if name == NO_TEMPERATURE and greedy.deviation < _CLEAR_ODDS and greedy.behind <= greedy.requests // 100:
+        tally, assumed = greedy, "greedy decoding"
+    if tally.deviation > BAR or tally.unsettled:
+        fix = ". Add the real temperature to each request" * (name == NO_TEMPERATURE)
+        fit = f". {_fit(tally)}" * bool(tally.drawn)
+        found.skip(f"{replies}. They do not fit what was assumed, which is {assumed}{fit}{fix}", essential=True)
+        return Tally()
+    found.note(f"For {replies}, we assumed {assumed}, and nothing speaks against it.")
+    return tally
+
+
+def _vouch(fitting: Tally, ledger: Ledger, found: Measurements) -> None:
+    basis = f"{count(fitting.tokens, 'token')} from {count(fitting.requests, 'reply', 'replies')}"
+    if fitting.sensitivity is None:
+        found.skip(
+            f"any but a gross fault, since {basis} are too few. Give more replies, or log their log-probabilities",
+            essential=True,
+        )
+        return
+    pictured = ledger.groups.get(PICTURES)
+    if pictured and pictured.sensitivity is None:
+        found.skip(f"the requests with a picture, since {pictured.requests:,} are too few", essential=True)
+    stages: list[Stage] = [*LANGUAGE_STAGES]
+    if fitting.least_heat < 0.25 or fitting.greedy > fitting.drawn:
+        stages.append("sampling")
+    else:
+        found.skip("the sampler, for which the sampled tokens are too few")
+    found.add("language", "logged replies", f"{basis} fit transformers' odds.", span=in_order(stages), error=0)
+    if "sampling" in stages and fitting.drawn > fitting.greedy:
+        found.note(f"A temperature that is {math.expm1(fitting.least_heat):.0%} off would have shown.")
+    found.skip(f"{listed(['batches and caches', 'the decoding of tokens to text'])} by themselves, which a log hides")

@@ -1,0 +1,180 @@
+"""A log of replies passes only on evidence, and is blamed only for what it shows."""
+
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+
+import llava_trt
+from llava_trt.diagnosis.logged.draws import Spread
+from llava_trt.diagnosis.logged.tally import BAR, Tally
+from llava_trt.diagnosis.logged.weighing import weigh_draws
+from llava_trt.errors import UserError
+from llava_trt.language.sampling import Sampling
+from llava_trt.options import LoadOptions
+from llava_trt.requests.logs.exchanges import Exchanges
+from llava_trt.requests.options import DataOptions
+from tests.support import tiny
+
+ASKED = {"role": "user", "content": "Hi"}
+SAID = {"role": "assistant", "content": "Hello"}
+REQUEST = {"messages": [ASKED], "temperature": 0.7}
+RESPONSE = {"choices": [{"message": SAID, "finish_reason": "stop"}]}
+PARTS = [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Hello"}]}]
+READ = {
+    "OpenAI's": {"request": REQUEST, "response": RESPONSE},
+    "as text": {"request": json.dumps(REQUEST), "response": json.dumps(RESPONSE)},
+    "a batch": {"body": REQUEST, "response": {"status_code": 200, "body": RESPONSE}, "error": None},
+    "a last turn": {"messages": [ASKED, SAID], "temperature": 0.7},
+    "Responses": {"request": {"input": "Hi", "temperature": 0.7}, "response": {"output": PARTS, "text": {"a": 1}}},
+    "Anthropic's": {"params": REQUEST, "result": {"message": {"content": [{"type": "text", "text": "Hello"}]}}},
+    "Ollama's": {"request": {"messages": [ASKED], "options": {"temperature": 0.7}}, "response": {"message": SAID}},
+    "Langfuse's": {"input": [ASKED], "modelParameters": {"temperature": "0,7"}, "output": SAID},
+    "a prompt": {"prompt": "Hi", "temperature": 0.7, "completion": "Hello"},
+}
+LEFT_OUT = [
+    ({"question": "Hi", "answer": "Hello"}, "no reply"),
+    ({**REQUEST, "response": {"error": {"message": "Busy"}}}, "an error"),
+    ({**REQUEST, "status": 500, "response": "Internal Server Error"}, "an error"),
+    ({**REQUEST, "response": json.dumps(RESPONSE)[:-9]}, "cut short"),
+    ({**REQUEST, "response": 'data: {"choices": []}'}, "not written as JSON"),
+    ({**REQUEST, "response": {"message": {**SAID, "reasoning_content": "Hm"}}}, "reasoning"),
+    ({**REQUEST, "response_format": {"type": "json_object"}, "response": RESPONSE}, "response_format"),
+    ({**REQUEST, "top_p": 7, "response": RESPONSE}, "out of range"),
+    ({"messages": [ASKED, SAID], "response": " there"}, "both a last turn"),
+]
+
+
+def write(folder, rows):
+    (path := folder / "log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+@pytest.mark.parametrize("shape", READ)
+def test_each_shape_gives_the_same_exchange(tmp_path, shape):
+    [one] = Exchanges(write(tmp_path, [READ[shape]]), DataOptions(), LoadOptions())
+    assert (one.case.row.question, one.reply.text, one.settings["temperature"]) == ("Hi", "Hello", 0.7)
+
+
+@pytest.mark.parametrize(("row", "reason"), LEFT_OUT)
+def test_a_row_that_cannot_be_replayed_is_counted(tmp_path, row, reason):
+    log = Exchanges(write(tmp_path, [READ["OpenAI's"], row]), DataOptions(), LoadOptions())
+    assert [one.index for one in log] == [1]
+    assert log.missed == 1
+    assert reason in log.notes()[0]
+
+
+@pytest.mark.parametrize("flag", [{"sweep": True}, {"allow_kl": 0.1}, {"ignore": ["rope"]}, {"prompt": "Hi"}])
+def test_a_flag_that_needs_an_engine_is_refused(tmp_path, flag):
+    with pytest.raises(UserError, match="cannot apply"):
+        llava_trt.diagnose(write(tmp_path, [READ["OpenAI's"]]), reference="unused", **flag)
+
+
+def drawn(temperature=0.7, noise=0.0, top_k=0, logged_top_k=0):
+    random = np.random.default_rng(0)
+    logits = random.exponential(1.5, (1500, 60))
+    scores = (logits + noise * random.normal(size=logits.shape)) / temperature
+    scores[scores < np.sort(scores)[:, [-top_k]]] = -np.inf
+    tokens = (scores + random.gumbel(size=scores.shape)).argmax(axis=1)
+    return Tally() + weigh_draws(Spread.of(logits, tokens, 0.7, 0.02), Sampling(top_k=logged_top_k), Sampling())
+
+
+def test_a_cut_that_was_not_logged_is_no_fault_and_no_pass():
+    unlogged, logged = drawn(top_k=20, temperature=0.7), drawn(top_k=3, logged_top_k=3)
+    assert max(unlogged.deviation, logged.deviation) < 1
+    assert not logged.unsettled
+    assert drawn(top_k=3).unsettled
+    assert drawn(logged_top_k=3).outside > 100
+
+
+def test_noise_in_the_logits_is_told_from_a_temperature():
+    hot, noisy = drawn(temperature=0.9), drawn(noise=1)
+    assert min(hot.deviation, noisy.deviation) > BAR
+    assert hot.odds_against_heat < 0 < noisy.odds_against_heat
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return tiny.text(tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture(scope="module")
+def replies(checkpoint):
+    """Rows that plain transformers answered, with all that a log can hold."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint, padding_side="left")
+    # A random model would write bytes that are no text.
+    unwritable = [token for token in range(len(tokenizer)) if not tokenizer.decode(token).strip().isalpha()]
+    unwritable += [token for token in range(len(tokenizer)) if not tokenizer.decode(token).isascii()]
+    bias = {str(token): -100 for token in unwritable}
+
+    @cache
+    def replies(temperature=0.7, noise=0.0, word="cat", rows=24):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_pretrained(checkpoint).requires_grad_(False)
+        model.lm_head.weight += noise * model.lm_head.weight.std() * torch.randn_like(model.lm_head.weight)
+        chats = [[{"role": "user", "content": f"{word} {number + 10}"}] for number in range(rows)]
+        inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        drawing = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
+        wanted = {"output_logits": True, "return_dict_in_generate": True, "suppress_tokens": unwritable}
+        made = model.generate(**inputs, **drawing, **wanted, max_new_tokens=48)
+        tokens = made.sequences[:, -48:]
+        odds = torch.stack(made.logits, 1).log_softmax(-1).gather(2, tokens[..., None])[..., 0]
+        return [
+            {"messages": chat, "logit_bias": bias, "response": tokenizer.decode(ids), "token_ids": ids}
+            | {"logprobs": logprobs, "prompt_token_ids": prompt}
+            for chat, ids, logprobs, prompt in zip(
+                chats, tokens.tolist(), odds.tolist(), inputs["input_ids"].tolist(), strict=True
+            )
+        ]
+
+    return replies
+
+
+@pytest.fixture
+def diagnosed(checkpoint, tmp_path):
+    def diagnosed(rows, *kept, temperature=0.7, **options):
+        rows = [{key: row[key] for key in ("messages", "logit_bias", "response", *kept)} for row in rows]
+        log = write(tmp_path, [row | {"temperature": temperature} for row in rows])
+        result = llava_trt.diagnose(log, reference=checkpoint, threads=1, **options)
+        return result["verdict"], [(cause["stage"], *cause["stages"]) for cause in result["causes"]], result
+
+    return diagnosed
+
+
+def test_a_pass_needs_enough_replies_and_leaves_no_traces(diagnosed, replies, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAVA_TRT_CACHE", str(tmp_path / "cache"))
+    verdict, _, result = diagnosed(replies(), "token_ids", output=tmp_path / "report")
+    assert (verdict, result["evidence"]["requests"], result["evidence"]["tokens"]) == ("match", 24, 24 * 48)
+    assert len(list((tmp_path / "cache").rglob("records/*"))) == 1
+    assert diagnosed(replies(), "token_ids", limit=2)[0] == "inconclusive"
+    assert diagnosed(replies()[:1] * 12, "token_ids")[2]["evidence"]["requests"] == 1
+
+
+def test_log_probabilities_narrow_the_blame(diagnosed, replies):
+    shown = ("token_ids", "logprobs", "prompt_token_ids")
+    assert diagnosed(replies(1.2), *shown)[:2] == ("drift", [("sampling", "sampling")])
+    assert diagnosed(replies(noise=0.1), *shown, limit=6)[:2] == ("drift", [("language", "language")])
+    doubled = [row | {"prompt_token_ids": [1, *row["prompt_token_ids"]]} for row in replies()[:1]]
+    assert diagnosed(doubled, "token_ids", "prompt_token_ids")[:2] == ("drift", [("prompt", "prompt")])
+
+
+def test_a_temperature_that_was_assumed_blames_nothing(diagnosed, replies):
+    verdict, causes, result = diagnosed(replies(0.5), "token_ids", temperature=None, limit=12)
+    assert (verdict, causes) == ("inconclusive", [])
+    assert "a temperature of 1" in result["summary"][1]
+
+
+def test_greedy_text_that_the_tokenizer_would_spell_otherwise_is_no_fault(diagnosed, replies):
+    assert not diagnosed(replies(0), temperature=0, limit=12)[1]
+
+
+def test_the_report_says_what_the_deviating_requests_share(diagnosed, replies):
+    rows = [*replies(0)[:16], *replies(0, noise=0.5, word="café")[:8]]
+    _, causes, result = diagnosed(rows, "token_ids", temperature=0)
+    assert causes == [("language", "prompt", "language", "sampling")]
+    assert [("8 requests with characters beyond ASCII" in line) for line in result["logged"]["in_common"]] == [True]
+    assert all(one["index"] > 16 for one in result["logged"]["worst"])
