@@ -137,11 +137,18 @@ def computing_in(model: Any, dtype: str, vision_dtype: str, *, afresh: bool = Fa
             undo.enter_context(
                 patch.object(model.config.get_text_config(), "_experts_implementation_internal", "eager", create=True)
             )
-        for module in torch.nn.ModuleList([*anatomy.tower_blocks, *anatomy.layers]).modules():
-            if type(module) is torch.nn.Linear and "forward" not in vars(module):
-                module.forward = partial(_product, module)
-                undo.callback(delattr, module, "forward")
+        undo.enter_context(spelling_out_products(model))
         yield
+
+
+def spelling_out_products(model: Any) -> ExitStack:
+    """The layers' products are `_product`, until the result is closed."""
+    anatomy, undo = Anatomy(model), ExitStack()
+    for module in torch.nn.ModuleList([*anatomy.tower_blocks, *anatomy.layers]).modules():
+        if type(module) is torch.nn.Linear and "forward" not in vars(module):
+            module.forward = partial(_product, module)
+            undo.callback(delattr, module, "forward")
+    return undo
 
 
 def _product(layer: Any, values: torch.Tensor) -> torch.Tensor:

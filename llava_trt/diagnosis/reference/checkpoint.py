@@ -252,9 +252,15 @@ def _load(source: CheckpointSource, options: LoadOptions, dtype: DType) -> Model
     with progress("Loading the reference"):
         for device in dict.fromkeys((options.device, options.device or "cpu")):
             try:
-                return load(source.folder, **chosen | {"device": device})
+                model = load(source.folder, **chosen | {"device": device})
             except NotEnoughMemoryError as error:
                 shortage = error
+                continue
+            if dtype != "float32":
+                from llava_trt.backends.hf.precision import spelling_out_products
+
+                spelling_out_products(torch_model(model))
+            return model
     fix = "Record its traces on a larger machine with --record-only, and give them with --traces."
     fix += " Or give --reference-dtype bfloat16, which misses small faults." * (dtype == "float32")
     raise Unavailable(f"{shortage.shortage} {fix}") from shortage
