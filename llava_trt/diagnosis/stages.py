@@ -4,6 +4,7 @@
                                                                     +-> inputs_embeds -> logits -> output_ids -> text
     messages -> input_ids -> text_embeds ---------------------------+
 
+In an encoder-decoder model `encoder_output` takes the place of `text_embeds`, and `language` is the decoder.
 Each arrow is a link, and each name a point. The stages between two points that a subject shows or takes are a span.
 """
 
@@ -17,6 +18,7 @@ Stage = Literal[
     "prompt",
     "vision",
     "projector",
+    "encoder",
     "splice",
     "language",
     "prefill",
@@ -95,11 +97,21 @@ TABLE: dict[Stage, StageFacts] = {
         "With transformers' projector in its place",
         "Check the projector's weights and activation, and the order in which patches are joined.",
     ),
+    "encoder": StageFacts(
+        "the text encoder",
+        "The engine's encoder does not give transformers' states for the prompt.",
+        (Link(("input_ids",), "encoder_output", "encoder states", "tensor"),),
+        "encoder states",
+        "With transformers' encoder in its place",
+        "Check the encoder's weights, the embedding table that it shares, its scale, and its positions' offset.",
+    ),
     "splice": StageFacts(
         "the joining of embeddings",
         "The engine does not join or cast the prompt's embeddings as transformers does.",
         (
-            Link(("input_ids", "text_embeds", "image_embeds"), "spliced", "joined embeddings", "tensor"),
+            Link(
+                ("input_ids", "text_embeds", "image_embeds", "encoder_output"), "spliced", "joined embeddings", "tensor"
+            ),
             Link(("spliced",), "inputs_embeds", "prompt embeddings", "tensor"),
         ),
         "prompt embeddings",
@@ -196,8 +208,11 @@ def upstream(point: str, stops: Collection[str] = ()) -> tuple[list[str], list[s
 
 
 def span_of(point: str, visible: Collection[str]) -> Span:
-    """The stages that lie between `point` and the nearest visible points before it."""
-    return in_order(STAGE_OF[passed] for passed in upstream(point, visible)[0])
+    """The stages that lie between `point` and the nearest visible points before it.
+
+    Few models have an encoder, so it is left to `Runner.span_of` to add one that lies on the way.
+    """
+    return in_order(STAGE_OF[at] for at in upstream(point, visible)[0] if at != "encoder_output" or at == point)
 
 
 def within_rounding(span: Span) -> Span:

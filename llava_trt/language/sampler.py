@@ -59,6 +59,8 @@ class Sampler:
 
     def _finish_reason(self, token_id: int) -> FinishReason | None:
         last = self._count >= self._budget
+        if last and self._sampling.forced_eos_token_ids:
+            return "length"
         if token_id in self._sampling.eos_token_ids and (last or not self._request.forced_tokens):
             return "stop"
         return "length" if last else None

@@ -22,7 +22,7 @@ class Prefill:
 class Step:
     token_id: int
     finish_reason: FinishReason | None = None
-    """Set on the last step: "stop" for an end token, otherwise "length"."""
+    """Set on the last step: "stop" for an end token that the limit did not force, otherwise "length"."""
     raw_logits: Array | None = None  # [vocab] float32, from the model
     processed_logits: Array | None = None  # [vocab] float32, after penalties, masks, temperature and truncation
 

@@ -173,3 +173,23 @@ def test_a_checkpoint_s_own_code_runs_only_on_the_flag(checkpoints, models, tmp_
 
     assert marker.exists()
     assert reply.token_ids == models("internvl", "hf").generate("what", PICTURES, **GREEDY).token_ids
+
+
+@pytest.mark.parametrize("name", tiny_others.TEXT_RECIPES)
+def test_text_only_and_encoder_decoder_models_answer_as_plain_generate_and_are_not_built(tmp_path, name):
+    folder = tiny_others.TEXT_RECIPES[name](tmp_path)
+    kind = transformers.AutoModelForSeq2SeqLM if name in ("bart", "t5") else transformers.AutoModelForCausalLM
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)("what is this", return_tensors="pt")
+    wanted = {"max_new_tokens": 8, "num_beams": 1, "output_logits": True, "return_dict_in_generate": True}
+    plain = kind.from_pretrained(folder).generate(**inputs, **wanted)
+    with llava_trt.load(folder, backend="hf") as model:
+        reply = model.generate("what is this", max_new_tokens=8, logits=True)
+        if name == "bart":  # The prompt may fill its positions, since the reply has its own.
+            assert model.generate("~" * 127, max_new_tokens=8).prompt_tokens == 128
+            with pytest.raises(UserError, match="needs 129 positions"):
+                model.generate("~" * 128)
+
+    assert reply.token_ids == plain.sequences[0, -len(plain.logits) :].tolist()
+    np.testing.assert_allclose(reply.raw_logits, np.concatenate(plain.logits), atol=1e-5)
+    with pytest.raises(UserError, match=r"No engine can be built.*--backend hf"):
+        llava_trt.load(folder, backend="onnx")

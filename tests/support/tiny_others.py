@@ -129,11 +129,14 @@ def _of_text(folder, model_type, sizes, rules=None):
     tokens = tiny.tokenizer()
     ids = {f"{name}_token_id": getattr(tokens, f"{name}_token_id") for name in ("bos", "eos", "pad")}
     ids |= {} if rules is None else {"decoder_start_token_id": tokens.eos_token_id}
-    config = transformers.CONFIG_MAPPING[model_type](vocab_size=len(tokens), tie_word_embeddings=True, **ids, **sizes)
+    config = transformers.CONFIG_MAPPING[model_type](vocab_size=len(tokens), **ids, **sizes)
     kind = transformers.AutoModelForCausalLM if rules is None else transformers.AutoModelForSeq2SeqLM
     model = kind.from_config(config)
     model.generation_config.update(**rules or {})
     tiny.save(folder, model, tokens, seed=0)
+    for name, weight in model.named_parameters():
+        weight.data *= 10 if "experts" in name else 1  # Stacked, they were scaled as one large matrix.
+    model.save_pretrained(folder)
     return folder
 
 

@@ -86,7 +86,7 @@ class Generation:
 
         def send(token_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
             done = ends(token_ids, scores)
-            self._send(int(token_ids[0, -1]), bool(done))
+            self._send(int(token_ids[0, -1]), bool(done), token_ids.shape[1] - self._reply_start == self._budget)
             return done
 
         return decoding_loop(
@@ -145,11 +145,12 @@ class Generation:
         choice[0, token_id] = 0
         return choice
 
-    def _send(self, token_id: int, last: bool) -> None:
+    def _send(self, token_id: int, last: bool, at_limit: bool) -> None:
         request = self._request
         if self._constraint is not None and not last:
             self._constraint.advance(token_id)
-        reason: FinishReason = "stop" if token_id in request.sampling.eos_token_ids else "length"
+        cut = at_limit and request.sampling.forced_eos_token_ids
+        reason: FinishReason = "stop" if token_id in request.sampling.eos_token_ids and not cut else "length"
         raw = to_numpy(self._raw) if request.raw_logits else None
         processed = to_numpy(self._processed) if request.processed_logits else None
         self._stream.put(Step(token_id, reason if last else None, raw, processed))

@@ -140,6 +140,13 @@ def examine(
         found.skip(f"{count(len(left), 'changed answer')}, stage by stage ({reason})")
     if not reference.profile.reads_images:
         found.absent += IMAGE_STAGES
+    if not reference.profile.facts.has_encoder:
+        found.absent.append("encoder")
+    elif "inputs_embeds" not in subject.visible:
+        found.absent.append("splice")
+    if (beams := reference.profile.facts.generation.get("num_beams") or 1) > 1:
+        found.note(f"The checkpoint asks for {beams} beams. The diagnosis is greedy, and keeps its other settings.")
+        found.skip(f"the search with {beams} beams, as the diagnosis is greedy")
 
     looked_into = [case for case in flipped if case in followed]
     differ = bool(flipped) or any(check.unsettled for check in found.checks)

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
+from llava_trt.diagnosis.checks.experts import median_token
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.measurements import Curve, Finding
 from llava_trt.diagnosis.recording import language_steps as steps
+from llava_trt.diagnosis.recording.choosing import replayed_scores
 from llava_trt.diagnosis.recording.distances import LogitDistance, from_position, logit_distance
 from llava_trt.diagnosis.recording.routes import Values
 from llava_trt.diagnosis.recording.traces import Record
@@ -78,6 +80,9 @@ def _compare(study: Study) -> _Compared:
             checks.append(_with_span(study, _measure(study, path, "logits", found, floor), furthest is not None))
             if checks[-1].unsettled and path == "prefill":
                 furthest = max(found, key=lambda reading: reading.relative).passage
+            if usual := median_token(study, path, {reading.passage: reading.distance for reading in found}):
+                in_prefill = any(one.unsettled and "prefill" in one.stages for one in checks)
+                checks.append(_with_span(study, usual, in_prefill))
         else:
             study.found.skip(f"{path}, as no reply has a second token to compare", "requests" in study.subject.takes)
         if swept := [readings[passage][path] for passage in study.sweep if path in readings[passage]]:
@@ -182,9 +187,14 @@ def _measure(study: Study, path: Stage, name: str, readings: Sequence[Reading], 
     return Finding(stage=path, name=name, evidence=evidence, figures=figures, fix=fix, **judged)
 
 
+def _hidden(study: Study) -> list[Stage]:
+    span = study.subject.span_of("logits", study.subject.visible)
+    return [stage for stage in span if stage not in study.found.absent]
+
+
 def _with_span(study: Study, found: Finding, prefill_drifts: bool) -> Finding:
     """Whatever the subject hides before its language model is judged with the prefill."""
-    hidden = [stage for stage in span_of("logits", study.subject.visible) if stage not in study.found.absent]
+    hidden = _hidden(study)
     if not found.unsettled:
         found.span = in_order([*found.stages, *(within_rounding(tuple(hidden)) if found.stage == "prefill" else ())])
     elif hidden != ["language"] and (found.stage == "prefill" or prefill_drifts):
@@ -238,16 +248,16 @@ def tokens(study: Study) -> None:
         if decoded.ok:
             expected, known = _followed(study, passage, decoded)
             rows = expected["logits"][expected["positions"].index(passage.last) :][:known]
-            chosen = zip(rows, decoded["token_ids"], strict=False)
-            shortfalls += [float(row.max() - row[token]) if token < len(row) else math.inf for row, token in chosen]
+            chosen, rules = decoded["token_ids"][: len(rows)], study.subject.rules
+            scores = replayed_scores(*rules(passage.prompt, len(passage.token_ids), rows), chosen, rows)
+            shortfalls += [float(row.max() - row[token]) for row, token in zip(scores, chosen, strict=True)]
     worst = max(shortfalls, default=math.inf)
     evidence = (
         f"Of {count(len(shortfalls), 'greedy token')}, the worst lies {number(worst)} below the reference's best."
     )
     found = study.found.add("language", "tokens", evidence, error=worst / 2, floor=study.floors.logit_noise)
     if found.unsettled:
-        hidden = (stage for stage in span_of("logits", study.subject.visible) if stage not in study.found.absent)
-        found.span = in_order([*hidden, *PATHS, "sampling"])
+        found.span = in_order([*_hidden(study), *PATHS, "sampling"])
 
 
 def _curve(title: str, readings: Sequence[dict[Stage, Reading]], floors: Iterable[LogitDistance], bins: int) -> Curve:

@@ -32,7 +32,7 @@ COARSEST = 0.5
 """Uncalibrated 4-bit weights cause about this KL. Evidence that would miss them is no pass."""
 # A server may report its odds after penalties, so a sampler's fault can look like the model's.
 _DECODER: tuple[Stage, ...] = (*LANGUAGE_STAGES, "sampling")
-_TEXT: tuple[Stage, ...] = ("prompt", "splice", *_DECODER)
+_TEXT: tuple[Stage, ...] = ("prompt", "encoder", "splice", *_DECODER)
 _IMAGE: tuple[Stage, ...] = (*IMAGE_STAGES, "batching", *_TEXT)
 
 
@@ -93,7 +93,7 @@ class _Ladder:
     def _passed(self, groups: Sequence[Replays]) -> None:
         """Its worth is that of the requests which pass through every stage."""
         if self._has_odds:
-            self._add(rows := groups[-1], "language", LANGUAGE_STAGES)
+            self._add(rows := groups[-1], "language", ("encoder", *LANGUAGE_STAGES))
             seen, scored = least_seen(rows.multiples) * rows.floor.value, [one.scored for one in rows.replays]
             self._found.evidence = worth(scored, seen)
         else:
@@ -169,7 +169,7 @@ class _Ladder:
             subject.show("input_ids", one.case)[0].ok for one in group.replays
         )
         shown = subject.shows - (set() if saw_tokens else {"input_ids"})
-        hidden = {*span_of("logits", shown), *_DECODER, "batching"}
+        hidden = {*subject.span_of("logits", shown), *_DECODER, "batching"}
         if "input_ids" in shown:  # Pixels decide how many tokens an image takes, and much else besides.
             hidden |= set(span_of("image_embeds", shown)) if "image_embeds" not in shown else set()
         span = in_order(stage for stage in suspects if stage in hidden and stage not in self._found.absent)

@@ -1,12 +1,14 @@
 """The stages that agree up to rounding: tower, projector, embedding table, splice and the hand-over cast."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from llava_trt.diagnosis.checks.inputs import Pair, output_pairs
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
+from llava_trt.diagnosis.measurements import Finding
 from llava_trt.diagnosis.recording.distances import tensor_distance
 from llava_trt.diagnosis.recording.input_steps import IMAGE
 from llava_trt.diagnosis.recording.traces import Record
@@ -29,15 +31,26 @@ def tensors(study: Study) -> None:
             if point not in ("text_embeds", "spliced"):  # Few engines keep these apart.
                 study.lacks(name, f"shows {point}")
             continue
-        pairs = output_pairs(study, point)[::-1]
+        pairs = output_pairs(study, point)[::-1] + (_swept(study) if point == "encoder_output" else [])
         if point == "spliced" and any(got.error for _, _, got in output_pairs(study, "text_embeds")):
             study.found.skip(f"{name}, as the engine gives no token embeddings", essential=True)
-        elif pairs and (floor := _floor(study, point, pairs)):
-            _check(study, point, pairs, floor)
         elif pairs:
-            study.found.skip(f"{name}, for which rounding could not be measured", essential=True)
+            compare(study, point, pairs)
         elif any(flow[point] for flow in study.flows):
             study.found.skip(f"{name}, which the reference could not make from the engine's own input", essential=True)
+
+
+def compare(study: Study, point: str, pairs: list[Pair]) -> Finding | None:
+    if floor := _floor(study, point, pairs):
+        return _check(study, point, pairs, floor)
+    study.found.skip(f"{LINKS[point].noun}, for which rounding could not be measured", essential=True)
+    return None
+
+
+def _swept(study: Study) -> list[Pair]:
+    """The sweep hands the decoder the reference's states, and would pass an encoder that fails at length."""
+    show = partial(study.subject.show, "encoder_output")
+    return [(one.name, one.embeds, show(one.case, {"input_ids": [one.prompt]})[0]) for one in study.sweep]
 
 
 def _floor(study: Study, point: str, pairs: list[Pair]) -> Floor | None:
@@ -80,7 +93,7 @@ def _rows_error(prompt: Record, expected: Record, got: Record, of_images: bool) 
     return tensor_error(expected["values"][rows], got["values"][rows]).relative if rows.any() else 0
 
 
-def _check(study: Study, point: str, pairs: list[Pair], floor: Floor) -> None:
+def _check(study: Study, point: str, pairs: list[Pair], floor: Floor) -> Finding:
     name = LINKS[point].noun
     errors = [tensor_distance(expected, got) for _, expected, got in pairs]
     worst = max(range(len(pairs)), key=lambda at: errors[at].relative)
@@ -112,6 +125,7 @@ def _check(study: Study, point: str, pairs: list[Pair], floor: Floor) -> None:
         found.stage = "vision" if "vision" in found.span else found.stage
     else:
         found.span = within_rounding(span_of(point, study.subject.visible))
+    return found
 
 
 def _account(name: str, error: TensorError, where: str, floor: Floor, row: TensorError, row_of: str) -> str:

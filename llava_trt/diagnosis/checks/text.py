@@ -1,5 +1,7 @@
 """What follows the logits, replayed on identical inputs: the sampler, the detokeniser and the scorer."""
 
+import math
+
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.explore import probes
@@ -58,8 +60,19 @@ def sampler(study: Study) -> None:
         evidence = f"In {count(len(shortfalls), 'reply', 'replies')}, each token is the one that its logits call for."
         if wrong:
             evidence = f"In {count(wrong, 'reply', 'replies')}, the engine emits a token that its own logits and the "
-            evidence += f"settings rule out, up to {number(worst)} behind the best."
+            evidence += "settings rule out" + (
+                "." if math.isinf(worst) else f", up to {number(worst)} behind the best."
+            )
+            evidence += _dropped_first_token(study)
         study.found.add("sampling", "token choice", evidence, error=worst, floor=floor)
+
+
+def _dropped_first_token(study: Study) -> str:
+    forced = study.reference.profile.sampling.forced_bos_token_id
+    due = [got for case, got in study.answers.items() if study.baseline.answers[case].token_ids[:1] == (forced,)]
+    if not (dropped := sum(got.token_ids[:1] not in ((), (forced,)) for got in due)):
+        return ""
+    return f" It leaves out the forced first token (forced_bos_token_id={forced}) in {dropped} of {len(due)}."
 
 
 @check("penalties", "shows pipeline")

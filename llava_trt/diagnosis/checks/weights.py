@@ -20,7 +20,12 @@ from llava_trt.errors import UserError
 from llava_trt.progress import progress
 from llava_trt.wording import amount, count, listed
 
-WEIGHT_STAGES: dict[str, Stage] = {"tower.": "vision", "projector.": "projector", "decoder.": "language"}
+WEIGHT_STAGES: dict[str, Stage] = {
+    "tower.": "vision",
+    "projector.": "projector",
+    "encoder.": "encoder",
+    "decoder.": "language",
+}
 # A merge or a conversion in float32 rounds by less than this.
 EQUAL = 1e-6
 SHOWN = 3

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from llava_trt.backends.hf.runtime import running
+from llava_trt.diagnosis.checks.encoder import place_conditions
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.explain import faint
 from llava_trt.diagnosis.explain.changes import Change, Changes, Entry, names
@@ -33,6 +34,7 @@ Result = TypeVar("Result")
 
 def name_bugs(study: Study, seconds: float) -> dict[str, str]:
     """Returns the files that report and reproduce what was found."""
+    place_conditions(study)
     return _with_observer(study, SEARCH, partial(_search, seconds=seconds)) or {}
 
 
@@ -42,6 +44,9 @@ def name_faint_bugs(study: Study) -> None:
 
 def _with_observer(study: Study, what: str, work: Callable[[Observer, list[Case]], Result]) -> Result | None:
     side, baseline = study.reference.side, study.baseline
+    if study.reference.profile.facts.has_encoder:
+        study.found.skip(f"{what}, whose changes are written for models without an encoder")
+        return None
     answers_all = "requests" in study.subject.takes and study.answers
     rows = [case for case, answer in study.answers.items() if not answer.error] if answers_all else baseline.cases
     with suppress(Unavailable), side.condition(side.holder.get()) as reference, running(None):

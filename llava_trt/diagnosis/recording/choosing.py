@@ -8,13 +8,17 @@ import numpy as np
 from llava_trt.dtypes import Array
 from llava_trt.language.logit_rules import LogitRules
 from llava_trt.language.request import LanguageLimits, LanguageRequest
+from llava_trt.prompt.conversation import Prompt
 
 # Tried in order, for a side whose processed logits are hidden.
 COMMON_PENALTIES = (1.0, 1.05, 1.1, 1.15, 1.2, 1.3, 1.5, 2.0)
 
 
 def rules_for(request: LanguageRequest, limits: LanguageLimits, vocab_size: int) -> LogitRules:
-    return LogitRules(request, vocab_size, request.token_budget(limits.max_seq_len))
+    budget = request.token_budget(limits.max_seq_len)
+    if limits.decoder_start is not None:
+        request = replace(request, prompt=Prompt((limits.decoder_start,)))
+    return LogitRules(request, vocab_size, budget)
 
 
 def replayed_scores(request: LanguageRequest, limits: LanguageLimits, token_ids: Sequence[int], logits: Array) -> Array:

@@ -69,6 +69,8 @@ class LogitDistance:
     top1: float
     largest_change: float
     largest_logit: float
+    rows: Sequence[float] = ()
+    """Each position's relative error."""
 
 
 def logit_distance(
@@ -95,6 +97,7 @@ def logit_distance(
         top1_agreement(reference, candidate),
         float(np.nan_to_num(np.abs(candidate - reference).max(), nan=np.inf, posinf=np.inf)),
         float(np.abs(reference).max()),
+        [tensor_error(*pair).relative for pair in zip(reference[:, None], candidate[:, None], strict=True)],
     )
 
 

@@ -149,6 +149,8 @@ def embed(model: Model, prompt: Record) -> dict[str, Any]:
 
 @step("splice")
 def splice(model: Model, prompt: Record, text: Record, images: Sequence[Record]) -> dict[str, Any]:
+    if model.facts.has_encoder:  # To embed again would run all of it.
+        return {"values": text["values"]}
     own = own_prompt(model, prompt)
     rows, given = np.array(call(model, "embed", own.token_ids), np.float32), text["values"]
     if model.pipeline.hidden:

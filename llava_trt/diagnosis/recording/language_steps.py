@@ -3,6 +3,7 @@
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -107,14 +108,20 @@ def resampled_reply(model: Model, prompt: Record, embeds: Record, sampling: Samp
     rules, budget = rules_for(request, limits, limits.vocab_size), request.token_budget(limits.max_seq_len)
     chosen: list[int] = []
     while True:
-        rest = replace(_extended(model, request, chosen), sampling=Sampling(max_new_tokens=budget - len(chosen)))
+        if model.facts.has_encoder:  # Its prompt cannot be extended, so the tokens so far are forced.
+            rest, known = replace(request, forced_tokens=(*chosen, 0)), len(chosen)
+        else:
+            rest, known = (
+                replace(_extended(model, request, chosen), sampling=Sampling(max_new_tokens=budget - len(chosen))),
+                0,
+            )
         with closing(stepwise(model, rest)) as stream:
-            for taken in stream:
+            for taken in islice(stream, known, None):
                 chosen.append(int(rules.apply(np.asarray(taken.raw_logits)).argmax()))
                 if chosen[-1] in sampling.eos_token_ids or len(chosen) == budget:
                     return {"token_ids": chosen}
                 rules.advance(chosen[-1])
-                if chosen[-1] != taken.token_id:
+                if chosen[-1] != taken.token_id or rest.forced_tokens:
                     break
             else:
                 return {"token_ids": chosen}
@@ -187,7 +194,10 @@ def stretch(model: Model, prompt: Record, embeds: Record, length: int) -> dict[s
     if kept > length:
         kept = int(prompt["token_ids"][0] != IMAGE)
     added = filler(model, length - kept)["token_ids"]
-    rows = [embeds["values"][:kept], *([model.pipeline.embed(added)] if added else [])]
+    if model.facts.has_encoder:  # Each state depends on the whole prompt.
+        rows = [call(model, "embed", prompt["token_ids"][:kept] + added)]
+    else:
+        rows = [embeds["values"][:kept], *([model.pipeline.embed(added)] if added else [])]
     spans = [span for span in prompt["spans"] if span[1] <= kept]
     fields = {"token_ids": prompt["token_ids"][:kept] + added, "spans": spans, "values": np.concatenate(rows)}
     return fields | (extras_of(prompt) if kept == len(prompt["token_ids"]) else {})

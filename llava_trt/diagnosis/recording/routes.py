@@ -34,6 +34,7 @@ class Flow:
         self.case, self.side = case, side
         self._values = {point: list(records) for point, records in (known or {}).items()}
         self._has_own_images = self._values.keys().isdisjoint(PER_IMAGE)
+        self._text_rows = "encoder_output" if "encoder_output" in self._values else "text_embeds"
 
     def __getitem__(self, point: str) -> list[Record]:
         if point not in self._values:
@@ -78,10 +79,10 @@ class Flow:
                 return steps.encode, [(pixels,) for pixels in self["pixel_values"]]
             case "image_embeds":
                 return steps.project, list(zip(self["tower_output"], self["pixel_values"], strict=True))
-            case "text_embeds":
+            case "text_embeds" | "encoder_output":
                 return steps.embed, [(self.prompt,)]
             case "spliced":
-                return steps.splice, [(self.prompt, self["text_embeds"][0], self["image_embeds"])]
+                return steps.splice, [(self.prompt, self[self._text_rows][0], self["image_embeds"])]
             case "inputs_embeds":
                 return steps.cast, [(self["spliced"][0],)]
         raise KeyError(point)

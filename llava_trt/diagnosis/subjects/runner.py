@@ -12,10 +12,11 @@ from llava_trt.diagnosis.recording.routes import PER_IMAGE, Values
 from llava_trt.diagnosis.recording.survey import Answer, greedy, logit_numbers
 from llava_trt.diagnosis.recording.traces import Record, Store
 from llava_trt.diagnosis.reference.checkpoint import Reference
-from llava_trt.diagnosis.stages import LINKS, upstream
+from llava_trt.diagnosis.stages import LINKS, Span, in_order, span_of, upstream
 from llava_trt.diagnosis.subjects import values
 from llava_trt.diagnosis.subjects.overlap import Overlap
 from llava_trt.diagnosis.subjects.protocol import Query, Subject
+from llava_trt.dtypes import Array
 from llava_trt.engine.plan import fingerprint
 from llava_trt.errors import UserError
 from llava_trt.language.request import LanguageLimits, LanguageRequest
@@ -66,15 +67,24 @@ class Runner:
 
     @property
     def shows(self) -> frozenset[str]:
-        return frozenset(self.subject.shows) - self.overlap.unshown - self.lacks
+        return frozenset(self.subject.shows) - self.overlap.unshown - self.lacks - self._absent
 
     @property
     def takes(self) -> frozenset[str]:
-        return frozenset(self.subject.takes) - self.overlap.untaken
+        return frozenset(self.subject.takes) - self.overlap.untaken - self._absent
+
+    @property
+    def _absent(self) -> set[str]:
+        return set() if self.reference.profile.facts.has_encoder else {"encoder_output"}
 
     @property
     def visible(self) -> frozenset[str]:
         return self.shows | self.takes
+
+    def span_of(self, point: str, visible: frozenset[str]) -> Span:
+        """With the encoder, if the model has one that is hidden."""
+        hidden = "encoder_output" in upstream(point, visible)[0] and not self._absent
+        return in_order([*span_of(point, visible), *(("encoder",) if hidden else ())])
 
     def under(self, *variants: str) -> "Runner":
         """Its queries are put afresh."""
@@ -179,15 +189,20 @@ class Runner:
             known |= self._from_logits(case, budget, reply)
         return Answer(**known | {"text": text["text"]})
 
+    def rules(self, prompt: Record, budget: int, logits: Array) -> tuple[LanguageRequest, LanguageLimits]:
+        """To replay its choice of tokens by. Its settings are unknown, so it is held to the checkpoint's."""
+        profile = self.reference.profile
+        seen = [(profile.placeholder_id or 0) if token < 0 else token for token in prompt["token_ids"]]
+        request = LanguageRequest(Prompt(tuple(seen)), logits[:0], greedy(profile.sampling, budget))
+        length = self.subject.max_seq_len or profile.max_positions
+        return request, LanguageLimits(length, 1, 0, logits.shape[-1], profile.facts.decoder_start)
+
     def _from_logits(self, case: Case, budget: int, reply: Record) -> dict[str, Any]:
-        """The subject's settings are unknown, so it is held to the checkpoint's."""
-        profile, side, logits = self.reference.profile, self.reference.side, reply["logits"]
+        side, logits = self.reference.side, reply["logits"]
         prompt, token_ids = self.reference.prompt_of(case), reply["token_ids"]
         if not prompt.ok:
             return {}
-        seen = [(profile.placeholder_id or 0) if token < 0 else token for token in prompt["token_ids"]]
-        request = LanguageRequest(Prompt(tuple(seen)), logits[:0], greedy(profile.sampling, budget))
-        limits = LanguageLimits(self.subject.max_seq_len or profile.max_positions, 1, 0, logits.shape[-1])
+        request, limits = self.rules(prompt, budget, logits)
         numbers = logit_numbers(request, limits, token_ids, logits)
         if "output_ids" in self.subject.shows_for(case):
             numbers["ends_as_set"] = ends_as_set(request, limits, token_ids, stopped=True)

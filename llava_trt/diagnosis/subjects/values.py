@@ -28,6 +28,7 @@ AXES = {
     "input_ids": ("tokens",),
     "image_embeds": ("image rows", "hidden"),
     "text_embeds": ("text tokens", "hidden"),
+    "encoder_output": ("tokens", "hidden"),
     "spliced": ("tokens", "hidden"),
     "inputs_embeds": ("tokens", "hidden"),
     "tower_layers": ("1 + layers", "patches", "width"),

@@ -1,4 +1,4 @@
-"""One reply of plain `generate`, to two images or to text alone, which a pipeline must reproduce before it is trusted."""
+"""One reply of plain `generate`, with two images if it reads any, which a pipeline must reproduce to be trusted."""
 
 import io
 from contextlib import suppress
