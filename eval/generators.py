@@ -44,25 +44,32 @@ def diagnose(name, subject, prompts, before=(), **options):
 
 
 def bart(folder):
-    import torch
-    import transformers
-
     from eval.ctranslate2_subject import Bart
 
-    planted = {"decoder_sees": 256, "forces_first_token": False}
+    with llava_trt.load(BART, backend="hf", dtype="float32") as reference:
+        for name, faults in (("healthy", {}), ("planted", {"decoder_sees": 256, "forces_first_token": False})):
+            diagnose(name, Bart(BART, folder, **faults), ARTICLES, reference=reference, max_new_tokens=12)
+    confirm(folder)
+
+
+def confirm(folder, tokens=20):
+    """With transformers and CTranslate2 alone."""
+    import ctranslate2
+    import transformers
+
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(BART)
-    for name, faults in (("healthy", {}), ("planted", planted)):
-        subject = Bart(BART, folder, **faults)
-        print("check_subject:", llava_trt.check_subject(subject, BART))
-        diagnose(name, subject, ARTICLES, reference=BART, max_new_tokens=12)
-        # The same verdict from transformers and CTranslate2 alone.
-        for article in ARTICLES:
-            source = subject.tokenizer(article, return_tensors="pt").input_ids
-            with torch.no_grad():
-                own = model.generate(source, num_beams=1, max_length=81)[0, 1:].tolist()
-            got = subject.generate(source[0].tolist(), 80)
-            same = next((at for at, pair in enumerate(zip(own, got, strict=False)) if len(set(pair)) > 1), len(got))
-            print(f"   without llava-trt, on {source.shape[1]} tokens: the first {same} of {len(own)} are equal")
+    tokenizer, translator = (
+        transformers.AutoTokenizer.from_pretrained(BART),
+        ctranslate2.Translator(f"{folder}/translator"),
+    )
+    rules = {"beam_size": 1, "no_repeat_ngram_size": 3, "min_decoding_length": tokens, "max_decoding_length": tokens}
+    for article in ARTICLES:
+        inputs = tokenizer(article, return_tensors="pt")
+        own = tokenizer.convert_ids_to_tokens(model.generate(**inputs, num_beams=1, max_new_tokens=tokens + 1)[0, 1:-1])
+        for name, prefix, seen in (("healthy", ["<s>"], 0), ("256 tokens", ["<s>"], 256), ("no first token", [], 0)):
+            [got] = translator.translate_batch([inputs.tokens()], [prefix], max_input_length=seen, **rules)
+            same = next((at for at, token in enumerate(got.hypotheses[0]) if token != own[at]), tokens)
+            print(f"{len(inputs.tokens())} source tokens, {name}: the first {same} of {tokens} tokens are equal")
 
 
 def granite():

@@ -72,5 +72,6 @@ def test_measurements_are_judged_as_they_were():
     result = summary.result(found, judge(found))
     assert (stored["verdict"], stored["gate"]["passed"]) == ("drift", True)
     stored["causes"] = [cause | {"trigger": None} for cause in stored["causes"]]
+    result["stages"].pop("encoder", None)  # A later stage.
     assert {name: result[name] for name in stored} | {"summary": []} == stored | {"summary": []}
     assert "picture" not in result["summary"][1], "they do not say how many prompts had one"

@@ -59,6 +59,7 @@ def test_measurements_are_judged_as_they_were():
     result = summary.result(found, judge(found))
 
     assert (stored["verdict"], len(stored["flipped"])) == ("drift", 1)
+    result["stages"].pop("encoder", None)  # A later stage.
     for name, value in stored.items():
         if name in ("causes", "flipped"):
             # Causes come by their cost, and advice is prose, which may be reworded.
