@@ -1,5 +1,6 @@
 """A log of replies passes only on evidence, and is blamed only for what it shows."""
 
+import base64
 import json
 from functools import cache
 
@@ -81,7 +82,7 @@ def drawn(temperature=0.7, noise=0.0, top_k=0, logged_top_k=0):
 
 
 def test_a_cut_that_was_not_logged_is_no_fault_and_no_pass():
-    unlogged, logged = drawn(top_k=20, temperature=0.7), drawn(top_k=3, logged_top_k=3)
+    unlogged, logged = drawn(top_k=40), drawn(top_k=3, logged_top_k=3)
     assert max(unlogged.deviation, logged.deviation) < 1
     assert not logged.unsettled
     assert drawn(top_k=3).unsettled
@@ -157,7 +158,7 @@ def test_a_pass_needs_enough_replies_and_leaves_no_traces(diagnosed, replies, tm
 def test_log_probabilities_narrow_the_blame(diagnosed, replies):
     shown = ("token_ids", "logprobs", "prompt_token_ids")
     assert diagnosed(replies(1.2), *shown)[:2] == ("drift", [("sampling", "sampling")])
-    assert diagnosed(replies(noise=0.1), *shown, limit=6)[:2] == ("drift", [("language", "language")])
+    assert diagnosed(replies(0, 0.1), *shown, temperature=0, limit=6)[:2] == ("drift", [("language", "language")])
     doubled = [row | {"prompt_token_ids": [1, *row["prompt_token_ids"]]} for row in replies()[:1]]
     assert diagnosed(doubled, "token_ids", "prompt_token_ids")[:2] == ("drift", [("prompt", "prompt")])
 
@@ -178,3 +179,18 @@ def test_the_report_says_what_the_deviating_requests_share(diagnosed, replies):
     assert causes == [("language", "prompt", "language", "sampling")]
     assert [("8 requests with characters beyond ASCII" in line) for line in result["logged"]["in_common"]] == [True]
     assert all(one["index"] > 16 for one in result["logged"]["worst"])
+
+
+def test_a_reply_about_another_picture_deviates(checkpoints, models, tmp_path):
+    def row(shown, seen):
+        url = "data:image/png;base64," + base64.b64encode(tiny.picture(shown)).decode()
+        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "what is this"}]
+        reply = models("llava", "hf").generate("what is this", images=[tiny.picture(seen)], max_new_tokens=8)
+        return {"messages": [{"role": "user", "content": content}], "temperature": 0, "token_ids": reply.token_ids}
+
+    def causes(shift):
+        log = write(tmp_path, [row(seed, seed + shift) for seed in range(6)])
+        return llava_trt.diagnose(log, reference=checkpoints("llava"), threads=1, dtype="float32")["causes"]
+
+    assert not causes(0)
+    assert "vision" in causes(1)[0]["stages"]

@@ -74,22 +74,30 @@ class Spread:
         """
         if not (cut.top_k or cut.top_p < 1 or cut.min_p):
             return np.full(len(self.chosen), _BINS - 1)
-        slack = (-1 if surely else 1) * (2 * MARGIN * self.rounding / self.temperature + 1 / _BINS_PER_NAT)
+        slack = (1 if surely else -2) * MARGIN * self.rounding / self.temperature
         ends = np.array([self._cut_at(cut, scale, slack) for scale in (1, self.temperature)])
-        end = (ends.min(axis=0) if surely else ends.max(axis=0)) + slack * _BINS_PER_NAT
-        return np.asarray(end.clip(0, _BINS - 1).astype(np.intp))
+        return np.asarray(ends.min(axis=0) if surely else ends.max(axis=0))
 
     def _cut_at(self, cut: Sampling, scale: float, slack: float) -> Array:
-        before = self.counts.cumsum(axis=1) - self.counts
-        counts = np.minimum(self.counts, (cut.top_k - before).clip(0)) if cut.top_k else self.counts
-        kept = counts > 0
+        """Tokens up to `slack` behind a token count as ahead of it. With a negative one, only those that far ahead."""
+        reach = np.arange(_BINS) + 1 + math.floor(slack * _BINS_PER_NAT) - (slack < 0)
+
+        def ahead(amounts: Array, own: Array | int) -> Array:
+            sums = np.pad(amounts.cumsum(axis=1), ((0, 0), (1, 0)))
+            return np.asarray(sums[:, reach.clip(0, _BINS)] - own * (slack > 0))
+
+        is_cut, counts, odds = np.zeros(self.counts.shape, bool), self.counts, np.exp(-self.gaps * scale)
+        if cut.top_k:
+            is_cut |= ahead(counts, 1) >= cut.top_k
+            if slack > 0:  # Not every engine shares the odds out anew after top-k.
+                counts = np.minimum(counts, (cut.top_k - counts.cumsum(axis=1) + counts).clip(0))
         if cut.top_p < 1:
-            # Not every engine shares the odds out anew after top-k.
-            mass = (counts if slack < 0 else self.counts) * np.exp(-self.gaps * scale)
-            share = 1 / (1 + (1 / cut.top_p - 1) * math.exp(-slack * scale / 2))
-            kept &= mass.cumsum(axis=1) - mass < share * mass.sum(axis=1, keepdims=True)
-        end = _BINS - 1 - kept[:, ::-1].argmax(axis=1)
-        return np.asarray(np.minimum(end, -math.log(cut.min_p) / scale * _BINS_PER_NAT) if cut.min_p else end)
+            share = 1 / (1 + (1 / cut.top_p - 1) * math.exp(slack * scale))
+            is_cut |= ahead(counts * odds, odds) >= share * (counts * odds).sum(axis=1, keepdims=True)
+        if cut.min_p:
+            is_cut |= reach / _BINS_PER_NAT * scale > -math.log(cut.min_p)
+        is_cut &= self.counts > 0
+        return np.asarray(np.where(is_cut.any(axis=1), is_cut.argmax(axis=1) - 1, _BINS - 1).clip(0))
 
     def odds(self, last_bin: Array) -> Array:
         """Of each bin up to the last, before they are shared out."""
@@ -100,6 +108,19 @@ class Spread:
         mass = self.odds(last_bin)[self.chosen <= last_bin]
         mass, gaps = mass / mass.sum(axis=1, keepdims=True), self.gaps[self.chosen <= last_bin]
         return float((mass * gaps**2).sum() - ((mass * gaps).sum(axis=1) ** 2).sum())
+
+    def kl_per_heat(self) -> float:
+        """The KL, at temperature 1, of noise in the logits that looks like one unit of the heat's logarithm.
+
+        Noise makes tokens more surprising by its KL, as a heat does by the information.
+        """
+
+        def openness(scale: float) -> float:
+            odds = np.exp(-self.gaps * scale)
+            return float((1 - (self.counts * odds**2).sum(axis=1) / (self.counts * odds).sum(axis=1) ** 2).sum())
+
+        information = self.information(np.full(len(self.chosen), _BINS - 1))
+        return information * self.temperature**2 * openness(self.temperature) / max(openness(1), 1e-9)
 
     def likelihoods(self, last_bin: Array) -> Array:
         """The log-likelihood of each guess, given that a token lies within the last bin. A cut beyond changes none."""

@@ -7,14 +7,14 @@ from llava_trt.diagnosis.logged.ledger import PICTURES, Ledger
 from llava_trt.diagnosis.logged.tally import BAR, Tally
 from llava_trt.diagnosis.measurements import Evidence, Logged, Measurements
 from llava_trt.diagnosis.stages import IMAGE_STAGES, LANGUAGE_STAGES, TABLE, Stage, in_order
-from llava_trt.wording import count, listed, number
+from llava_trt.wording import count, number
 
 NO_TEMPERATURE = "no temperature"
 _ASK_THE_ENGINE = "To narrow it down, diagnose the engine itself, with this log as --data."
 _MODEL_FIX = (
     f"Check the engine's weights and their quantisation, its chat template and its penalties. {_ASK_THE_ENGINE}"
 )
-_CLEAR_ODDS = 3.0
+_CLEAR_ODDS, _COARSEST_TEMPERATURE = 2.0, 0.2
 
 
 def conclude(ledger: Ledger, found: Measurements) -> None:
@@ -69,26 +69,27 @@ def _judge_prompts(ledger: Ledger, found: Measurements) -> None:
 
 
 def _blame(tally: Tally, ledger: Ledger, found: Measurements) -> None:
-    failed = [test for test, odds in tally.odds.items() if odds > BAR]
+    failed = tally.failed
     before: list[Stage] = [] if ledger.totals["known prompts"] == ledger.totals["replies"] else ["prompt"]
     if PICTURES in ledger.groups and (ledger.sure - ledger.groups[PICTURES]).deviation < BAR:
         before += [*IMAGE_STAGES, "splice"]
     evidence, stage, fix = " ".join(_account(tally, failed)), "language", _MODEL_FIX
     span: list[Stage] = [*before, "language", "sampling"]
-    if "logprobs" in failed:
+    fits_heat = tally.odds_against_heat < (-_CLEAR_ODDS if "logprobs" in failed else 0)
+    if "logprobs" in failed and not tally.drawn:  # Those of a sampled token may have been through the sampler.
         span.remove("sampling")
-    elif tally.listed and tally.listed >= 0.9 * tally.tokens:
+    elif "logprobs" not in failed and tally.listed and tally.listed >= 0.9 * tally.tokens:
         stage, span, fix = "sampling", ["sampling"], TABLE["sampling"].advice
         evidence += " The logged log-probabilities agree with transformers', so the fault comes after the model."
-    elif "behind" not in failed and (tally.odds_against_heat < 0 or failed == ["outside"]):
+    elif "behind" not in failed and (fits_heat or failed == ["outside"]):
         stage, fix = "sampling", f"Check that each request's settings reach the sampler. {_ASK_THE_ENGINE}"
-        found.reasons["sampling"] = "The choice of tokens is likeliest, as another setting explains the replies."
-        if tally.odds_against_heat < -_CLEAR_ODDS:
+        if tally.odds_against_heat < -_CLEAR_ODDS and "logprobs" not in failed:
+            found.reasons["sampling"] = "The choice of tokens is likeliest, as a setting explains the replies."
             span = ["language", "sampling"]  # Logits that are scaled look like another temperature.
     elif "prompt" in before and ledger.totals["other lengths"]:
         stage, fix = "prompt", f"{TABLE['prompt'].advice} {_ASK_THE_ENGINE}"
         found.reasons["prompt"] = "The prompt is likeliest, as the logged usage counts other tokens."
-    elif tally.odds_against_heat > _CLEAR_ODDS:
+    elif tally.odds_against_heat > BAR:
         found.reasons["language"] = "No temperature explains the replies, so the odds themselves seem to differ."
     stages = in_order(span) if span[1:] else ()
     found.add(stage, "logged replies", evidence, span=stages, error=1, fix=fix, figures=tally.odds)  # type: ignore[arg-type]
@@ -115,8 +116,8 @@ def _account(tally: Tally, failed: list[str]) -> list[str]:
 
 def _fit(tally: Tally) -> str:
     asked = tally.temperatures / max(tally.drawn, 1)
-    fitted = f"{asked * best_heat(tally.whole, ONLY_HEAT):.2f}"
-    if tally.odds_against_heat > _CLEAR_ODDS:
+    fitted = f"{asked * best_heat(tally.telling, ONLY_HEAT):.2f}"
+    if tally.odds_against_heat > BAR:
         return f"No temperature fits them, and the nearest is {fitted} in place of {asked:.2f}"
     return f"They fit a temperature of about {fitted} in place of {asked:.2f}"
 
@@ -153,8 +154,8 @@ def _fitting(name: str, tally: Tally, ledger: Ledger, found: Measurements) -> Ta
     if name == NO_TEMPERATURE and greedy.deviation < _CLEAR_ODDS and greedy.behind <= greedy.requests // 100:
         tally, assumed = greedy, "greedy decoding"
     if tally.deviation > BAR or tally.unsettled:
-        fix = ". Add the real temperature to each request" * (name == NO_TEMPERATURE)
-        fit = f". {_fit(tally)}" * bool(tally.drawn)
+        fix = f". Add the real {name.removeprefix('no ')} to each request" * name.startswith("no ")
+        fit = ". " + (" ".join(_account(tally, tally.failed)).removesuffix(".") or _fit(tally))
         found.skip(f"{replies}. They do not fit what was assumed, which is {assumed}{fit}{fix}", essential=True)
         return Tally()
     found.note(f"For {replies}, we assumed {assumed}, and nothing speaks against it.")
@@ -172,12 +173,12 @@ def _vouch(fitting: Tally, ledger: Ledger, found: Measurements) -> None:
     pictured = ledger.groups.get(PICTURES)
     if pictured and pictured.sensitivity is None:
         found.skip(f"the requests with a picture, since {pictured.requests:,} are too few", essential=True)
-    stages: list[Stage] = [*LANGUAGE_STAGES]
-    if fitting.least_heat < 0.25 or fitting.greedy > fitting.drawn:
-        stages.append("sampling")
-    else:
-        found.skip("the sampler, for which the sampled tokens are too few")
-    found.add("language", "logged replies", f"{basis} fit transformers' odds.", span=in_order(stages), error=0)
-    if "sampling" in stages and fitting.drawn > fitting.greedy:
-        found.note(f"A temperature that is {math.expm1(fitting.least_heat):.0%} off would have shown.")
-    found.skip(f"{listed(['batches and caches', 'the decoding of tokens to text'])} by themselves, which a log hides")
+    least_change = math.expm1(min(fitting.least_heat, 10)) * fitting.temperatures / max(fitting.drawn, 1)
+    sees_sampler = least_change <= _COARSEST_TEMPERATURE or fitting.greedy > fitting.drawn
+    if not sees_sampler:
+        found.skip(f"the sampler, since {count(fitting.drawn, 'sampled token')} are too few", essential=True)
+    elif fitting.drawn > fitting.greedy:
+        found.note(f"A temperature that is {number(least_change)} too high would have shown.")
+    span = (*LANGUAGE_STAGES, "sampling") if sees_sampler else LANGUAGE_STAGES
+    found.add("language", "logged replies", f"{basis} fit transformers' odds.", span=span, error=0)
+    found.skip("batches, caches and the decoding of tokens to text by themselves, which a log hides")

@@ -22,7 +22,7 @@ _STAKES = 0.5 ** np.arange(1, 14, 2)
 NOISE_SIZES = np.geomspace(0.05, 1.5, 24)
 """Of a fault that moves the gap between two logits."""
 # With less evidence than would show this, or the largest of NOISE_SIZES, there is no pass.
-_COARSEST_HEAT, _FEWEST_LISTED = 1.25, 100
+_COARSEST_HEAT, _COARSEST_KL, _FEWEST_LISTED = 1.5, 0.3, 100
 
 
 @dataclass
@@ -78,6 +78,10 @@ class Tally:
         }
 
     @property
+    def failed(self) -> list[str]:
+        return [test for test, odds in self.odds.items() if odds > BAR]
+
+    @property
     def deviation(self) -> float:
         return max(self.odds.values())
 
@@ -87,9 +91,15 @@ class Tally:
         return log_odds(self.whole, ~HEALTHY, HEALTHY) > BAR
 
     @property
+    def telling(self) -> Array:
+        """The likelihoods to explain a fault by. A cut that is not logged would mislead those of the whole."""
+        odds = self.odds
+        return self.head if odds["head"] > BAR >= odds["whole"] else self.whole
+
+    @property
     def odds_against_heat(self) -> float:
-        """That more is wrong than the temperature."""
-        return log_odds(self.whole, ~ONLY_HEAT & (HEAT >= 1), ONLY_HEAT)
+        """That more is wrong than the temperature: the best guess of that kind against the best heat."""
+        return float(self.telling[~ONLY_HEAT].max() - self.telling[ONLY_HEAT].max())
 
     @property
     def least_heat(self) -> float:
@@ -100,14 +110,15 @@ class Tally:
     @property
     def sensitivity(self) -> float | None:
         """The least mean KL that would have shown. None if only a gross fault would."""
+        if self.listed >= max(_FEWEST_LISTED, self.tokens / 2):
+            return (1.5 * MARGIN) ** 2 * self.squared_rounding / self.listed / 2
         seen = []
-        if self.listed >= _FEWEST_LISTED:
-            seen.append((1.5 * MARGIN) ** 2 * self.squared_rounding / self.listed / 2)
-        if self.least_heat <= math.log(_COARSEST_HEAT):
-            seen.append(self.least_heat * self.kl_per_heat / self.drawn)
+        kl = self.least_heat * self.kl_per_heat / max(self.drawn, 1)
+        if self.least_heat <= math.log(_COARSEST_HEAT) and kl <= _COARSEST_KL:
+            seen.append(kl)
         if len(sizes := NOISE_SIZES[self.would_miss >= 6 + 3 * MISS_RATE * self.greedy]):
             seen.append(float(sizes[0] ** 2 * self.kl_per_noise / self.greedy))
-        return min(seen, default=None)
+        return max(seen, default=None)
 
 
 def miss_bets(missed: bool, tokens: int) -> Array:

@@ -14,8 +14,8 @@ from llava_trt.language.sampling import Sampling
 from llava_trt.numerics.floor import FAULT_MULTIPLE, MARGIN
 from llava_trt.wording import count, number, quoted
 
-# The tightest that llama.cpp, Ollama, transformers and the usual checkpoints apply unasked.
-_DEFAULT_CUT = Sampling(top_k=20, top_p=0.8, min_p=0.05)
+# The tightest that llama.cpp, Ollama and transformers apply unasked.
+_DEFAULT_CUT = Sampling(top_k=40, top_p=0.9, min_p=0.05)
 _NEVER_DRAWN = 14.0  # In nats behind the best.
 _GROSS_GAP = 2.0
 
@@ -72,8 +72,7 @@ def weigh_draws(spread: Spread, sampling: Sampling, default: Sampling) -> Tally:
         whole=spread.likelihoods(kept),
         head=spread.likelihoods(head),
         information=spread.information(kept),
-        # Noise in the logits makes tokens more surprising by its KL, as a heat does by the information.
-        kl_per_heat=spread.information(spread.last_bin(Sampling(), surely=True)) * spread.temperature**2,
+        kl_per_heat=spread.kl_per_heat(),
         temperatures=drawn * spread.temperature,
         outside=outside,
         outside_bets=miss_bets(bool(outside), drawn * is_cut),

@@ -20,6 +20,8 @@ NOT_UTF8 = f"this is not UTF-8, and its encoding is unclear. {_FIX}"
 
 def detect_encoding(path: Path, given: str | None = None) -> str:
     """A byte-order mark may still start the text. UTF-8 may have damaged rows, which `undecoded` finds."""
+    if not given and _is_utf8(path):
+        return "utf-8"
     sample = _without_bulk(path)
     # Valid UTF-8 is no guess, and the library can take a short one for another. UTF-16 can be valid UTF-8 too.
     utf8 = None if 0 in sample[:64] else _decoded(sample, "utf-8")
@@ -47,6 +49,16 @@ def detect_encoding(path: Path, given: str | None = None) -> str:
 def undecoded(text: str) -> bool:
     """Whether text that was read with `surrogateescape` had bytes that did not decode."""
     return not text.isascii() and bool(re.search("[\udc80-\udcff]", text))
+
+
+def _is_utf8(path: Path) -> bool:
+    """The usual case, in memory that does not grow with the file. UTF-16 can be valid UTF-8 too."""
+    with suppress(UnicodeError), path.open(encoding="utf-8", newline="") as file:
+        is_wide = "\0" in file.read(64)
+        while file.read(2**20):
+            pass
+        return not is_wide
+    return False
 
 
 def _without_bulk(path: Path) -> bytes:
