@@ -2,7 +2,6 @@
 
 import os
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 from llava_trt.client.chat import NO_RAW_PROMPTS
 from llava_trt.client.options import ServerOptions, is_url
@@ -98,7 +97,7 @@ def _for_reference_server(model: Any, reference: Any, options: dict[str, Any]) -
     names = set(ServerOptions.model_fields) & set(options) if is_url(reference) else set()
     if not is_url(model):
         return {name: options.pop(name) for name in names}
-    same_server = is_url(reference) and urlsplit(model)[:2] == urlsplit(reference)[:2]
+    same_server = is_url(reference) and model.split("/")[:3] == reference.split("/")[:3]
     return {name: options[name] for name in names if name != "api_key" or same_server}
 
 

@@ -9,6 +9,8 @@ from llava_trt.wording import count, percent
 
 MOST_LEFT_OUT = 0.1
 """The share of the data that may be requests which no engine could be asked, such as those with a video."""
+LEAST_LISTED = 0.5
+"""A bound on the KL that rests on less of the odds cannot pass."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,8 @@ def _kl(found: Measurements, allowed: float) -> Limit:
         account += f", but a side gave no odds for {count(lacking, 'prompt')}"
     elif lacking := found.left_out * (found.left_out > MOST_LEFT_OUT * total):
         account += f", but {count(lacking, 'request')} had to be left out"
-    return Limit("kl", allowed, kl.mean, (None if lacking else True) if kl.mean <= allowed else False, account)
+    unsure = lacking or (kl.listed is not None and kl.listed < LEAST_LISTED)
+    return Limit("kl", allowed, kl.mean, (None if unsure else True) if kl.mean <= allowed else False, account)
 
 
 def _beside(value: float, allowed: float) -> str:

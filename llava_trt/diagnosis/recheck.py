@@ -31,6 +31,7 @@ _SETTINGS = {
     "answers_from",
     "sweep",
     "resizer",
+    "reference_dtype",
     "ignore",
 }
 _REQUESTS = {"data", "prompt", "images"}

@@ -1,6 +1,7 @@
 """Another engine, or a recording of one, as the reference."""
 
 import json
+import math
 import subprocess
 import sys
 
@@ -132,6 +133,15 @@ class TestExploring:
         with serving(make_engine(bugs, bug)) as first, serving(make_engine(bugs, bug)) as second:
             assert llava_trt.diagnose(second, reference=first, dtype="float32")["verdict"] == "match"
 
+    def test_an_engine_that_refuses_what_the_reference_answers_does_not_pass(self, bugs, healthy):
+        engine = Engine(bugs.checkpoint("llava"))
+        read = engine.read_images
+        engine.read_images = lambda files: read(files[:1])
+        with serving(engine) as url:
+            result = llava_trt.diagnose(url, reference=healthy, dtype="float32")
+        assert result["verdict"] == "inconclusive"
+        assert "two pictures, which the reference answers" in " ".join(result["not_checked"])
+
     def test_a_recording_finds_a_bug_that_needs_a_trigger(self, bugs, cli, tmp_path):
         bug, flags = triggered("earlier pictures move"), ("--traces", tmp_path / "before", "--dtype", "float32")
         with serving(Engine(long_checkpoint(bugs, bug.model))) as url:
@@ -140,6 +150,7 @@ class TestExploring:
         with serving(Engine(long_checkpoint(bugs, bug.model))) as url:
             same = cli("diagnose", url, *flags, "-o", tmp_path / "report", "--json").json
         with serving(make_engine(bugs, bug)) as url:
+            assert "no --sweep" in cli("diagnose", url, *flags, "--sweep", "-o", tmp_path / "report").err
             changed = cli("diagnose", url, *flags, "-o", tmp_path / "report", "--json").json
         name = "a picture in an earlier turn"
         assert (same["verdict"], same["conditions"][name], same["conditions"]["a system turn"]) == (
@@ -147,6 +158,19 @@ class TestExploring:
             *["agrees"] * 2,
         )
         assert (changed["verdict"], changed["conditions"][name]) == ("drift", "differs")
+
+
+def test_odds_with_no_token_in_common_are_far_apart():
+    def reply(first):
+        top = [(f"{first + at:04x}", math.log(0.9 / 2 ** (at + 1))) for at in range(20)]
+        return Reply(str(first), "length", 1, 1, [Step(*top[0], top)])
+
+    assert Pair(reply(0), reply(100)).least_kl()[0][0] > 5
+
+
+def test_a_server_that_lists_one_token_makes_no_close_call():
+    one, two = (Reply(text, "length", 1, 1, [Step(text, -0.1, [(text, -0.1)])]) for text in ("61", "62"))
+    assert Pair(one, two).leads == (math.inf, math.inf)
 
 
 def test_a_budget_holds_against_a_recording_and_states_its_bound(bugs, healthy, tmp_path):

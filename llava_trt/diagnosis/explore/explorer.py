@@ -128,11 +128,15 @@ class Explorer:
         sent = []
         try:
             for condition in wave:
+                request = None
                 try:
                     if (request := self._request(condition)) is not None:
                         sent.append(self.bench.send(condition, request))
                 except Refused as refusal:
                     self._note(condition, "refused", str(refusal))
+                    if request and self._oracle and self._oracle.takes(condition, request):
+                        what = f"{condition.name}, which the reference answers and the engine does not ({refusal})"
+                        self._found.skip(what, essential=True)
         finally:
             for trial in sent:
                 with suppress(Spent):
@@ -267,7 +271,8 @@ class Explorer:
             return self._note(condition, "differs")
         if odds_of_a_fault(multiples) > odds_of_a_fault([FAULT_MULTIPLE]):
             return self._note(condition, "differs", settled=False)
-        if len(trials) < MOST_VERSIONS and odds_of_a_fault(multiples) > odds_of_a_fault([NOISE_MULTIPLE]):
+        in_doubt = len(trials) < MOST_VERSIONS or (len(multiples) > 1 and min(multiples) > NOISE_MULTIPLE)
+        if in_doubt and odds_of_a_fault(multiples) > odds_of_a_fault([NOISE_MULTIPLE]):
             return self._note(condition, "differs", settled=False)  # The requests ran out while it was in doubt.
         return self._note(condition, "agrees")
 

@@ -9,6 +9,7 @@ from llava_trt.diagnosis.checks.replays import Replays
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.checks.token_edits import edits, spelt_out
 from llava_trt.diagnosis.explore.asking import Heard
+from llava_trt.diagnosis.explore.conditions import Condition
 from llava_trt.diagnosis.explore.requests import Request
 from llava_trt.diagnosis.explore.rules import CERTAIN, Reply, Step
 from llava_trt.diagnosis.recording.input_steps import IMAGE
@@ -69,6 +70,10 @@ class Oracle(ABC):
 
     def does_the_same(self, failing: "Sequence[Trial]") -> bool:
         """Whether the reference breaks the rule that these broke."""
+        return False
+
+    def takes(self, condition: Condition, request: Request) -> bool:
+        """Whether the reference is an engine that answers what this one has refused."""
         return False
 
 

@@ -8,7 +8,7 @@ from llava_trt.diagnosis.checks.flips import is_degenerate
 from llava_trt.diagnosis.explore.rules import Step, piece
 from llava_trt.diagnosis.measurements import Divergence, Flip, Fork, Measurements, Parting, Said
 from llava_trt.diagnosis.peer.party import NOT_RECORDED, Party
-from llava_trt.diagnosis.peer.replies import Pair
+from llava_trt.diagnosis.peer.replies import Pair, lists
 from llava_trt.errors import UserError
 from llava_trt.requests.cases import Case, by_kind
 from llava_trt.wording import count
@@ -56,7 +56,10 @@ def record_flips(pairs: Pairs, found: Measurements) -> None:
             reference, engine = (Said(text=reply.text, choice=case.choice(reply.text)) for reply in pair)
             about = {"index": row.index, "question": row.question, "options": row.options, "answer": row.answer}
             sides = {"reference": reference, "engine": engine, "parting": _parting(pair)}
-            found.flips.append(Flip.model_validate({**about, **sides, "margin": margin, "lead": lead}))
+            unlisted = pair.fork is not None and not lists(*pair.fork)
+            found.flips.append(
+                Flip.model_validate({**about, **sides, "margin": margin, "lead": lead, "unlisted": unlisted})
+            )
 
 
 def least_divergence(pairs: Pairs) -> Divergence | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from llava_trt.client.completion import IMAGE
 from llava_trt.diagnosis.explore.asking import Asker, Heard, Refused, Spent
+from llava_trt.diagnosis.explore.conditions import Condition
 from llava_trt.diagnosis.explore.oracle import Oracle, Ruling
 from llava_trt.diagnosis.explore.requests import Request
 from llava_trt.diagnosis.explore.rules import CERTAIN, Reply, odds_gap, words
@@ -69,3 +70,13 @@ class PeerOracle(Oracle):
 
         known = self._reference.remembered("fails", failing[0].condition.name, run)
         return bool(known and known["fails"])
+
+    def takes(self, condition: Condition, request: Request) -> bool:
+        def run(subject: Subject) -> dict[str, Any]:
+            with suppress(Refused, Spent):
+                Bench(Asker(subject, None, math.inf), None, self._noise).send(condition, request)
+                return {"refused": False}
+            return {"refused": True}
+
+        known = self._reference.remembered("refused", condition.name, run)
+        return not (known and known["refused"])

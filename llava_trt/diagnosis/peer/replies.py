@@ -56,17 +56,8 @@ class Pair(NamedTuple):
         return None
 
     def least_kl(self) -> list[tuple[float, float]]:
-        """For each step, a lower bound on the KL, and the share of the reference's odds that both sides list.
-
-        To merge all other tokens into one can only lower a KL.
-        """
-        found = []
-        for one, two in (pair for pair in self.steps if pair[0].top and pair[1].top):
-            wanted, got = matched(one, two)
-            rests = [max(1 - float(np.exp(odds).sum()), _LEAST_REST) for odds in (wanted, got)]
-            kl = float(np.exp(wanted) @ (wanted - got)) + rests[0] * math.log(rests[0] / rests[1])
-            found.append((max(kl, 0), 1 - rests[0]))
-        return found
+        """For each step, a lower bound on the KL, and the share of the odds that the reference lists."""
+        return [_least_kl(one, two) for one, two in self.steps if one.top and two.top]
 
     def reshaping(self) -> float:
         """How far most likely tokens move. A penalty moves only a few, and a temperature all in proportion."""
@@ -81,6 +72,19 @@ class Pair(NamedTuple):
         return float(np.median(sizes)) if sizes else 0
 
 
+def _least_kl(one: Step, two: Step) -> tuple[float, float]:
+    """A token that the engine does not list is no likelier than its last. To merge all others can only lower a KL."""
+    wanted, got = (np.exp(odds) for odds in matched(one, two))
+    named, own = _by_key(one), _by_key(two)
+    unnamed = [odds for key, odds in two.top if key not in own]  # Any of these may be such a token.
+    most = math.exp(max([two.top[-1][1], *unnamed]))
+    ratio = max(1 - got.sum(), _LEAST_REST) / max(1 - wanted.sum(), _LEAST_REST)
+    capped = [math.exp(odds) for key, odds in named.items() if key not in own and math.exp(odds) * ratio > most]
+    sides = (np.append(wanted, capped), np.append(got, [most] * len(capped)))
+    first, second = (np.append(side, max(1 - side.sum(), _LEAST_REST)).clip(min=1e-300) for side in sides)
+    return max(float(first @ np.log(first / second)), 0), min(sum(math.exp(odds) for _, odds in one.top), 1)
+
+
 def matched(one: Step, two: Step) -> tuple[np.ndarray, np.ndarray]:
     """Each side's odds for the tokens that both list, and spell in one way only."""
     wanted, got = (_by_key(step) for step in (one, two))
@@ -89,13 +93,18 @@ def matched(one: Step, two: Step) -> tuple[np.ndarray, np.ndarray]:
 
 
 def lead(own: Step, other: Step) -> float:
-    """Its own token's, over the other side's. A token that it cannot tell by name is taken to be as close as any."""
-    if not own.top or math.isnan(own.logprob):
+    """Its own token's, over the other side's. One that it cannot tell by name is taken to be as close as any."""
+    if len(own.top) < 2 or math.isnan(own.logprob):
         return math.inf
-    unnamed = [odds for key, odds in own.top if not is_known(key) and odds != own.logprob]
-    closest = own.top[1:2] if not is_known(other.key) else []
-    rival = _by_key(own).get(other.key, max([own.top[-1][1], *unnamed, *(odds for _, odds in closest)]))
-    return abs(own.logprob - rival)
+    listed = _by_key(own)
+    unnamed = [odds for key, odds in own.top if key not in listed and (key, odds) != own[:2]]
+    rivals = [listed[other.key]] if other.key in listed else unnamed or [own.top[1][1]] * (not is_known(other.key))
+    return abs(own.logprob - max(rivals, default=own.top[-1][1]))
+
+
+def lists(own: Step, other: Step) -> bool:
+    """Whether the other side's token may be among its likeliest."""
+    return not is_known(other.key) or any(key == other.key or not is_known(key) for key, _ in own.top)
 
 
 def _by_key(step: Step) -> dict[str, float]:

@@ -30,7 +30,7 @@ from llava_trt.engine.cache import scratch_folder
 from llava_trt.engine.load import load
 from llava_trt.engine.model import Model
 from llava_trt.errors import UserError
-from llava_trt.numerics.floor import NoiseFloor, typical
+from llava_trt.numerics.floor import NOISE_MULTIPLE, NoiseFloor, typical
 from llava_trt.progress import progress
 from llava_trt.prompt.conversation import Conversation
 from llava_trt.requests.cases import Case, benchmark_cases, images_in_place, spread
@@ -56,6 +56,7 @@ class Match:
             self._engine = Party(self._subject, Store(scratch / "engine"))
             other = arguments.reference and self._open(arguments.reference, arguments.reference_server, SHARED_OPTIONS)
             self._reference = Party(other or None, Store(scratch / "reference" if other else self._traces))
+        self._check_exploring_was_recorded()
         self.cases = earlier.chosen(self._cases(data)) if earlier else self._cases(data)
         self._only, about = earlier.conditions if earlier else None, self._reference.about
         self.found = Measurements(
@@ -91,14 +92,14 @@ class Match:
         """Fills `found`, and gives the files of the requests that fail."""
         found, rows = self.found, ask_both(self._reference, self._engine, self.cases, self.found)
         floor, finest = self._floor(rows)
-        found.logit_noise = 3 * floor.value  # The worst of a reply's logits moves by about so much more.
+        found.logit_noise = NOISE_MULTIPLE * floor.value  # The worst of a reply's logits moves by about so much more.
         record_flips(rows, found)
         with progress("Comparing the two engines"):
             (comparison := Comparison(self._reference, self._engine, floor, found)).run(self._probes(), rows)
         found.divergence = None if found.allow_kl is None else least_divergence(rows)
         as_finest = [multiple * floor.value / finest.value for multiple in comparison.multiples]
         if not found.faults and as_finest and finest.judge_multiples(as_finest) != "noise":
-            what = "whether the small differences are 16-bit rounding, as the engine does not state its dtype"
+            what = "whether the small differences are 16-bit rounding, as a server does not state its dtype"
             found.skip(f"{what} (give it with --dtype)", essential=True)
         if any(case.stop or case.stream for case in rows):
             found.skip("your requests' own stop strings and streams")
@@ -113,10 +114,18 @@ class Match:
                 found.skip(f"what some requests would have shown, as they failed ({lapses[0]})", essential=True)
         return files
 
+    def _check_exploring_was_recorded(self) -> None:
+        wanted = {"explore": exploring.most_requests(self._settings), "sweep": self._settings.sweep}
+        held = self._reference.remembered("exploring", [], lambda _: wanted) or wanted
+        if wanted["explore"] and (wanted["explore"] > held["explore"] or wanted["sweep"] != held["sweep"]):
+            flags = f"--explore {held['explore']}" + (" --sweep" if held["sweep"] else ", and no --sweep")
+            raise UserError(f"{self._traces} was recorded with {flags}. Give the same, or record it again.")
+
     def _open(self, model: Any, server: dict[str, Any], shared: set[str] | None) -> Subject:
         if is_url(model):
             subject: Subject = self._stack.enter_context(closing(ServerSubject(model, **server)))
-            subject.dtype = self._arguments.loading.dtype or subject.dtype if shared is None else subject.dtype
+            if shared is None:
+                subject.dtype = self._arguments.loading.dtype or subject.dtype
             return subject
         if not isinstance(model, Model):
             options = self._arguments.loading.model_dump(include=shared, exclude_unset=True)
@@ -135,7 +144,10 @@ class Match:
     def _probes(self) -> dict[Case, Pair]:
         cases = [replace(case, max_new_tokens=probes.SEARCH_TOKENS) for case in probes.more_about(None)[-PROBES:]]
         said = ((case, self._reference.alone(case).reply, self._engine.alone(case).reply) for case in cases)
-        return {case: Pair(wanted, got) for case, wanted, got in said if wanted and got}
+        answered = {case: (wanted, got) for case, wanted, got in said if wanted}
+        if not all(got for _, got in answered.values()):
+            self.found.skip("a short text of our own, which the reference answers and the engine does not", True)
+        return {case: Pair(wanted, got) for case, (wanted, got) in answered.items() if got}
 
     def _floor(self, rows: dict[Case, Pair]) -> tuple[NoiseFloor, NoiseFloor]:
         """What is allowed, and what would be if a dtype that nobody states were float32."""
@@ -145,15 +157,20 @@ class Match:
             gap for case, reply in again.items() if reply and (gap := Pair(rows[case].wanted, reply).gap) is not None
         ]
         own, other = self._engine.about.dtype, self._reference.about.dtype
+        other = other or self._arguments.loading.dtype
         dtypes = list(filter(None, (own, other)))
         least = exploring.ROUNDED_ACTIVATIONS * self._reference.about.rounds_activations
         finest = max(least, *(exploring.ROUNDING[dtype] for dtype in ["float32", *dtypes]))
-        allowed = finest if own else max(finest, exploring.ROUNDING["bfloat16"])
+        allowed = finest if own and other else max(finest, exploring.ROUNDING["bfloat16"])
         measured, self.found.floor = typical(gaps) if gaps else 0.0, " and ".join(dict.fromkeys(dtypes)) or "unknown"
+        which = "their dtypes" if own and other else "an unknown dtype"
         self.found.reference_settings = (
             f"Asked again, {count(len(gaps), 'prompt')} moved the reference's own logits by {number(measured)}. "
-            f"For {'its dtype' if own else 'an unknown dtype'}, at least {number(allowed)} counts as rounding."
+            f"For {which}, at least {number(allowed)} counts as rounding."
         ) * bool(gaps)
+        if measured > (most := NOISE_MULTIPLE * max(allowed, exploring.ROUNDING["bfloat16"])):
+            self.found.skip("small differences, as the reference disagrees with itself beyond any rounding", True)
+            measured = most
         return NoiseFloor(measured, allowed), NoiseFloor(measured, finest)
 
     def _explore(self, noise: float) -> dict[str, str]:
