@@ -115,7 +115,9 @@ class Opener:
         arguments = self._arguments
         loaded = arguments.reference if isinstance(arguments.reference, Model) else None
         source = self._named or own or find_source(arguments.model, self._traces, arguments.reading)
-        opened = open_reference(source, loaded, arguments.loading, self._traces, self._scratch, rival)
+        opened = open_reference(
+            source, loaded, arguments.loading, self._traces, self._scratch, rival, arguments.settings
+        )
         return self._stack.enter_context(opened)
 
     def cases(self, reference: Reference, subject: Subject | None = None, earlier: Recheck | None = None) -> list[Case]:

@@ -163,6 +163,13 @@ def test_log_probabilities_narrow_the_blame(diagnosed, replies):
     assert diagnosed(doubled, "token_ids", "prompt_token_ids")[:2] == ("drift", [("prompt", "prompt")])
 
 
+def test_token_ids_are_held_against_the_text(diagnosed, replies):
+    first, second, *_ = replies()
+    with_prompt = first | {"token_ids": first["prompt_token_ids"] + first["token_ids"]}
+    result = diagnosed([with_prompt, second | {"response": first["response"]}], "token_ids")[2]
+    assert (result["rows"], result["evidence"]["tokens"]) == (1, 48)
+
+
 def test_a_temperature_that_was_assumed_blames_nothing(diagnosed, replies):
     verdict, causes, result = diagnosed(replies(0.5), "token_ids", temperature=None, limit=12)
     assert (verdict, causes) == ("inconclusive", [])

@@ -81,6 +81,7 @@ class Replay:
         for end in filter(None, map(self.model.tokenizer.id_to_token, sampling.eos_token_ids)):
             if self._text.endswith(end):
                 self._text, self._ended = self._text.removesuffix(end), True
+        self._reply = replace(self._reply, token_ids=self._logged_ids())
         self._plain = self._tokens()
         self.first = self._scored(self._plain)
         """The tokenizer's own reading."""
@@ -144,6 +145,15 @@ class Replay:
     def _is_framed(self, text: str) -> bool:
         added = self.model.tokenizer.get_added_tokens_decoder().values()
         return "[INST]" in text or any(token.special and token.content in text for token in added)
+
+    def _logged_ids(self) -> tuple[int, ...]:
+        ids, start = self._reply.token_ids, self._text.strip()[:40].partition("\ufffd")[0]
+        if list(ids[: len(self.prompt)]) == self.prompt:  # transformers' `generate` gives the prompt back too.
+            ids = ids[len(self.prompt) :]
+        texts = (self.model.tokenizer.decode(ids, skip_special_tokens=skip) for skip in (True, False))
+        if ids and not any(text.strip().startswith(start) for text in texts):
+            raise Unaskable("token ids that do not spell the reply")
+        return ids
 
     @cached_property
     def _pieces(self) -> tuple[str, ...]:

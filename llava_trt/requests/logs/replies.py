@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from llava_trt.requests.files.records import as_index
 from llava_trt.requests.logs.fields import Fields, decoded, is_filled, plain, spelt
 from llava_trt.requests.logs.unaskable import Unaskable
 from llava_trt.wording import encodable
@@ -53,7 +54,11 @@ class Reply:
 def find_replies(cells: Mapping[str, Any], last_turn: Any) -> list[Reply]:
     """One for each choice. `last_turn` is the assistant's, if the messages end in one. Raises `Unaskable`."""
     row = spelt(cells)
-    own = {key: value for key, value in row.items() if key not in ("content", "message", "body", "text", "thinking")}
+    own = {
+        key: value
+        for key, value in row.items()
+        if key not in ("content", "message", "body", "text", "value", "thinking")
+    }
     own |= {"text": row["text"]} if "text" in row and row.keys() & {"prompt", "question"} else {}
     replies = _read(own, Reply(), _DEEPEST)
     if last_turn is not None:
@@ -126,7 +131,10 @@ def _with_facts(known: Reply, fields: Fields) -> Reply:
         elif key in ("finish_reason", "stop_reason", "done_reason") and str(value) in _ENDED:
             facts["ended"] = _ENDED[value]
         elif key == "usage" and isinstance(usage := decoded(value), Mapping):
-            counts = {"prompt_tokens": usage.get("prompt_tokens"), "reply_tokens": usage.get("completion_tokens")}
+            counts = {
+                "prompt_tokens": as_index(usage.get("prompt_tokens")),
+                "reply_tokens": as_index(usage.get("completion_tokens")),
+            }
             facts |= {name: total for name, total in counts.items() if isinstance(total, int) and total > 0}
     return replace(known, **facts, untemplated=known.untemplated or fields.get("object") == "text_completion")
 
