@@ -3,20 +3,24 @@
 import base64
 import json
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import llava_trt
 from llava_trt.diagnosis.logged.draws import Spread
+from llava_trt.diagnosis.logged.findings import conclude
+from llava_trt.diagnosis.logged.ledger import NO_TEMPERATURE, Ledger
 from llava_trt.diagnosis.logged.tally import BAR, Tally
-from llava_trt.diagnosis.logged.weighing import weigh_draws
+from llava_trt.diagnosis.logged.weighing import Weighed, weigh_draws
+from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.errors import UserError
 from llava_trt.language.sampling import Sampling
 from llava_trt.options import LoadOptions
 from llava_trt.requests.logs.exchanges import Exchanges
 from llava_trt.requests.options import DataOptions
-from tests.support import tiny
+from tests.support import tiny, tiny_others
 
 ASKED = {"role": "user", "content": "Hi"}
 SAID = {"role": "assistant", "content": "Hello"}
@@ -44,6 +48,9 @@ LEFT_OUT = [
     ({**REQUEST, "response_format": {"type": "json_object"}, "response": RESPONSE}, "response_format"),
     ({**REQUEST, "top_p": 7, "response": RESPONSE}, "out of range"),
     ({"messages": [ASKED, SAID], "response": " there"}, "both a last turn"),
+    ({"prompt": "Hi", "result": "ok", "output": "Hello"}, "could be the reply (result, output)"),
+    ({"prompt": "Hi", "response": ""}, "an empty reply"),
+    ({**REQUEST, "response": {"choices": [{"message": {**SAID, "content": "\n" * 30}}]}}, "an empty reply"),
 ]
 
 
@@ -64,6 +71,12 @@ def test_a_row_that_cannot_be_replayed_is_counted(tmp_path, row, reason):
     assert [one.index for one in log] == [1]
     assert log.missed == 1
     assert reason in log.notes()[0]
+
+
+@pytest.mark.parametrize("text", ["[]", "None"])
+def test_a_reply_that_looks_like_an_empty_cell_is_read(tmp_path, text):
+    row = {**REQUEST, "response": {"choices": [{"message": {**SAID, "content": text}}]}}
+    assert [one.reply.text for one in Exchanges(write(tmp_path, [row]), DataOptions(), LoadOptions())] == [text]
 
 
 @pytest.mark.parametrize("flag", [{"sweep": True}, {"allow_kl": 0.1}, {"ignore": ["rope"]}, {"prompt": "Hi"}])
@@ -93,6 +106,25 @@ def test_noise_in_the_logits_is_told_from_a_temperature():
     hot, noisy = drawn(temperature=0.9), drawn(noise=1)
     assert min(hot.deviation, noisy.deviation) > BAR
     assert hot.odds_against_heat < 0 < noisy.odds_against_heat
+
+
+@pytest.mark.parametrize(
+    ("assumption", "pictured", "gross", "doubt"),
+    [
+        (NO_TEMPERATURE, False, False, ""),
+        (NO_TEMPERATURE, True, False, "the requests with a picture"),
+        ("no repetition_penalty", False, True, "why row 7 deviates"),
+    ],
+)
+def test_an_assumption_hides_no_doubt(assumption, pictured, gross, doubt):
+    ledger, found = Ledger(), Measurements(model="log", engine="log", reference="reference", environment={})
+    ledger.sure, ledger.totals["replies"] = drawn() + drawn(), 2
+    case = SimpleNamespace(has_images=pictured, row=SimpleNamespace(question="Hi"))
+    replay = SimpleNamespace(exchange=SimpleNamespace(index=7, case=case))
+    ledger.add(replay, Weighed(Tally(requests=1, tokens=3), "It is odd.", gross, 0), assumption)
+    conclude(ledger, found)
+    assert bool(found.unmeasured) == bool(doubt)
+    assert doubt in str(found.unmeasured)
 
 
 @pytest.fixture(scope="module")
@@ -153,6 +185,42 @@ def test_a_pass_needs_enough_replies_and_leaves_no_traces(diagnosed, replies, tm
     assert len(list((tmp_path / "cache").rglob("records/*"))) == 1
     assert diagnosed(replies(), "token_ids", limit=2)[0] == "inconclusive"
     assert diagnosed(replies()[:1] * 12, "token_ids")[2]["evidence"]["requests"] == 1
+
+
+def test_empty_replies_rule_out_a_pass(diagnosed, replies):
+    verdict, _, result = diagnosed([*replies(), replies()[0] | {"response": "", "token_ids": []}], "token_ids")
+    assert verdict == "inconclusive"
+    assert "why the reply is empty in 1 row" in str(result["summary"])
+
+
+def test_rows_that_are_left_out_are_held_against_rows_and_not_choices(checkpoint, replies, tmp_path):
+    first = replies()[0]
+    choices = [{"text": first["response"], "token_ids": first["token_ids"]}] * 3
+    rows = [{"messages": first["messages"], "response": {"choices": choices}}, *[LEFT_OUT[1][0]] * 2]
+    assert "most of the log" in str(llava_trt.diagnose(write(tmp_path, rows), reference=checkpoint)["summary"])
+
+
+@pytest.mark.parametrize("beams", [1, 4])
+def test_a_log_of_an_encoder_decoder_model(tmp_path, beams):
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    (folder := tmp_path / "bart").mkdir()
+    folder = tiny_others.TEXT_RECIPES["bart"](folder)
+    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    model.generation_config.update(num_beams=beams, length_penalty=1.0, early_stopping=False)
+    model.generation_config.save_pretrained(folder)
+
+    def spans():
+        rows = []
+        for text in (" ".join(tiny.WORDS.split()[at : at + 5]) for at in range(8)):
+            [ids] = model.generate(tokenizer(text, return_tensors="pt").input_ids, max_new_tokens=12).tolist()
+            rows.append({"prompt": text, "temperature": 0, "max_tokens": 12, "token_ids": ids})
+        found = llava_trt.diagnose(write(tmp_path, rows), reference=folder, threads=1, dtype="float32")
+        return [cause["stages"] for cause in found["causes"]]
+
+    assert spans() == []
+    model.get_encoder().layers[1].fc2.weight.data *= 3
+    assert beams > 1 or spans() == [["prompt", "encoder", "language", "sampling"]]
 
 
 def test_log_probabilities_narrow_the_blame(diagnosed, replies):

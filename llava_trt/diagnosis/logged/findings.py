@@ -3,13 +3,12 @@
 import math
 
 from llava_trt.diagnosis.logged.draws import ONLY_HEAT, best_heat
-from llava_trt.diagnosis.logged.ledger import PICTURES, Ledger
+from llava_trt.diagnosis.logged.ledger import BEAMS, NO_TEMPERATURE, PICTURES, Ledger
 from llava_trt.diagnosis.logged.tally import BAR, Tally
 from llava_trt.diagnosis.measurements import Evidence, Logged, Measurements
 from llava_trt.diagnosis.stages import IMAGE_STAGES, LANGUAGE_STAGES, TABLE, Stage, in_order
 from llava_trt.wording import count, number
 
-NO_TEMPERATURE = "no temperature"
 _ASK_THE_ENGINE = "To narrow it down, diagnose the engine itself, with this log as --data."
 _MODEL_FIX = (
     f"Check the engine's weights and their quantisation, its chat template and its penalties. {_ASK_THE_ENGINE}"
@@ -73,6 +72,7 @@ def _blame(tally: Tally, ledger: Ledger, found: Measurements) -> None:
     before: list[Stage] = [] if ledger.totals["known prompts"] == ledger.totals["replies"] else ["prompt"]
     if PICTURES in ledger.groups and (ledger.sure - ledger.groups[PICTURES]).deviation < BAR:
         before += [*IMAGE_STAGES, "splice"]
+    before += [] if "encoder" in found.absent else ["encoder"]
     evidence, stage, fix = " ".join(_account(tally, failed)), "language", _MODEL_FIX
     span: list[Stage] = [*before, "language", "sampling"]
     fits_heat = tally.odds_against_heat < (-_CLEAR_ODDS if "logprobs" in failed else 0)
@@ -133,9 +133,8 @@ def _doubt(ledger: Ledger, found: Measurements) -> None:
             else "why the replies have more unlikely tokens than they should. Log their token ids",
             essential=True,
         )
-    odds, worst = ledger.worst[0] if ledger.worst else (0, None)
-    # With no temperature, the worst may only be the furthest from what was assumed.
-    is_far = odds > BAR + math.log(ledger.totals["replies"]) and NO_TEMPERATURE not in ledger.assumed
+    odds, worst = ledger.furthest or (0, None)
+    is_far = odds > BAR + math.log(ledger.totals["replies"])
     if odd := ledger.gross or (worst if is_far else None):
         found.skip(
             f"why row {odd.index} deviates when the log as a whole does not. {odd.evidence[:-1]}", essential=True
@@ -147,6 +146,7 @@ def _fitting(name: str, tally: Tally, ledger: Ledger, found: Measurements) -> Ta
     replies = f"{count(tally.requests, 'reply', 'replies')} to requests with {name}"
     assumed = {
         NO_TEMPERATURE: f"a temperature of {tally.temperatures / max(tally.drawn, 1):.2g}",
+        BEAMS: "that the engine searched no beams",
         "a repeated seed": "chance that is fresh for each",
         "stop strings": "that these did not select the tokens",
     }.get(name, "the checkpoint's own value")
@@ -170,8 +170,13 @@ def _vouch(fitting: Tally, ledger: Ledger, found: Measurements) -> None:
             essential=True,
         )
         return
-    pictured = ledger.groups.get(PICTURES)
-    if pictured and pictured.sensitivity is None:
+    # A few replies about pictures would be lost among those that give no temperature.
+    pictured, greedy = ledger.pictured, ledger.pictured_as_greedy
+    if greedy.requests and not greedy.behind:
+        pictured = ledger.groups.get(PICTURES, Tally()) + greedy
+    if pictured.deviation > BAR:
+        found.skip("why the requests with a picture deviate. Add the real settings to each request", essential=True)
+    elif pictured.requests and pictured.sensitivity is None:
         found.skip(f"the requests with a picture, since {pictured.requests:,} are too few", essential=True)
     least_change = math.expm1(min(fitting.least_heat, 10)) * fitting.temperatures / max(fitting.drawn, 1)
     sees_sampler = least_change <= _COARSEST_TEMPERATURE or fitting.greedy > fitting.drawn

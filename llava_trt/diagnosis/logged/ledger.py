@@ -12,7 +12,7 @@ from llava_trt.diagnosis.logged.weighing import Weighed
 from llava_trt.diagnosis.measurements import Deviant
 from llava_trt.wording import quoted
 
-PICTURES = "a picture"
+PICTURES, NO_TEMPERATURE, BEAMS = "a picture", "no temperature", "beams by default"
 MOST_GROUPS, _WORST, _QUESTION_CHARACTERS = 64, 8, 2000
 _MARKS = 2**26
 
@@ -27,10 +27,14 @@ class Ledger:
         """Of the others, by what had to be assumed."""
         self.as_greedy = Tally()
         """Of those with no temperature, once more."""
+        self.pictured, self.pictured_as_greedy = Tally(), Tally()
+        """Of all that have a picture, whatever had to be assumed."""
         self.totals = Counter[str]()
         self.other_prompt = ""
         """A sentence on the first prompt whose tokens are not the reference's."""
         self.gross: Deviant | None = None
+        self.furthest: tuple[float, Deviant] | None = None
+        """The worst of those with a temperature. Any other may only be far from what was assumed."""
         self.worst: list[tuple[float, Deviant]] = []
         self._marks = np.zeros(_MARKS // 8, np.uint8)
 
@@ -47,11 +51,16 @@ class Ledger:
         deviant = Deviant(index=exchange.index, question=question[-_QUESTION_CHARACTERS:], evidence=weighed.evidence)
         if weighed.evidence:
             self.worst = sorted([*self.worst, (weighed.tally.deviation, deviant)], key=lambda one: -one[0])[:_WORST]
+        if assumption != NO_TEMPERATURE:
+            self.gross = self.gross or (deviant if weighed.gross else None)
+            if weighed.evidence and (not self.furthest or weighed.tally.deviation > self.furthest[0]):
+                self.furthest = (weighed.tally.deviation, deviant)
+        if exchange.case and exchange.case.has_images:
+            self.pictured += weighed.tally
         if assumption:
             self.assumed[assumption] += weighed.tally
             return
         self.sure += weighed.tally
-        self.gross = self.gross or (deviant if weighed.gross else None)
         for group in _groups(replay):
             if group in self.groups or len(self.groups) < MOST_GROUPS or group == PICTURES:
                 self.groups[group] += weighed.tally

@@ -82,6 +82,8 @@ class Replay:
             if self._text.endswith(end):
                 self._text, self._ended = self._text.removesuffix(end), True
         self._reply = replace(self._reply, token_ids=self._logged_ids())
+        if sampling.forced_bos_token_id is not None and not self._reply.token_ids:
+            raise Unaskable("a reply with no token ids, which a model that forces its first token needs")
         self._plain = self._tokens()
         self.first = self._scored(self._plain)
         """The tokenizer's own reading."""
@@ -93,7 +95,7 @@ class Replay:
     @property
     def shows_end(self) -> bool:
         """An end token would be in `read`, had the engine chosen one."""
-        return self._reply.ended is not None and not self.sampling.stop
+        return self._reply.ended is not None and not (self.sampling.stop or self.sampling.forced_eos_token_ids)
 
     @property
     def is_cut(self) -> bool:
@@ -150,6 +152,8 @@ class Replay:
         ids, start = self._reply.token_ids, self._text.strip()[:40].partition("\ufffd")[0]
         if list(ids[: len(self.prompt)]) == self.prompt:  # transformers' `generate` gives the prompt back too.
             ids = ids[len(self.prompt) :]
+        if ids[1:] and ids[0] == self.model.facts.decoder_start:  # And the token that a decoder starts from.
+            ids = ids[1:]
         texts = (self.model.tokenizer.decode(ids, skip_special_tokens=skip) for skip in (True, False))
         if ids and not any(text.strip().startswith(start) for text in texts):
             raise Unaskable("token ids that do not spell the reply")
@@ -170,14 +174,19 @@ class Replay:
             raise Unaskable("a reply that the reference's tokenizer cannot spell")
         # What follows an end token is padding.
         if (end := next((at for at, token in enumerate(tokens) if token in ends), None)) is not None:
-            return tokens[: end + 1]
+            return tokens[: end + (not end or self._is_free_to_end(end))]
         is_whole = bool(reply.token_ids) or self._spelling.spells(self._text, tokens)
         if is_whole and not start and (reply.reply_tokens or 0) > 1.25 * len(tokens) + 8:
             raise Unaskable("a reply that is far shorter than its usage says")
         # Some gateways say "stop" of a reply that met its limit.
         limit = self.exchange.case and self.exchange.case.max_new_tokens
-        has_room = not limit or len(tokens) + 1 < 0.9 * limit
+        has_room = (not limit or len(tokens) + 1 < 0.9 * limit) and self._is_free_to_end(len(tokens))
         return [*tokens, *ends[: bool(self._ended and is_whole and has_room)]]
+
+    def _is_free_to_end(self, length: int) -> bool:
+        """Some checkpoints force an end token at the limit, which the log may not give."""
+        limit = self.exchange.case and self.exchange.case.max_new_tokens
+        return not self.sampling.forced_eos_token_ids or length + 2 < (limit or 0)
 
     def _scored(self, tokens: list[int]) -> Pass:
         tokens, ends = tokens[: self._most], self.sampling.eos_token_ids

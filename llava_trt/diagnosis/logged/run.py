@@ -3,8 +3,8 @@
 import os
 
 from llava_trt.diagnosis.arguments import Arguments
-from llava_trt.diagnosis.logged.findings import NO_TEMPERATURE, conclude
-from llava_trt.diagnosis.logged.ledger import Ledger
+from llava_trt.diagnosis.logged.findings import conclude
+from llava_trt.diagnosis.logged.ledger import BEAMS, NO_TEMPERATURE, Ledger
 from llava_trt.diagnosis.logged.replaying import Replay, replaying
 from llava_trt.diagnosis.logged.rounding import Rounding
 from llava_trt.diagnosis.logged.weighing import weigh
@@ -19,7 +19,7 @@ from llava_trt.requests.logs.exchanges import Exchanges
 from llava_trt.requests.logs.unaskable import Unaskable
 from llava_trt.wording import count
 
-_MOST_LEFT_OUT = 0.5
+_MOST_LEFT_OUT, _MOST_EMPTY = 0.5, 0.01
 _NO_CHANCE = 20.0  # In nats. A reply as surprising as this does not come twice.
 # A cut that the request does not name is allowed for, and never assumed.
 _UNASKED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "max_new_tokens": None, "max_length": None, "seed": None}
@@ -47,6 +47,7 @@ def diagnose_log(opener: Opener, arguments: Arguments) -> Measurements:
         answered=False,
         absent=["scoring"],
     )
+    rows, last = 0, None  # A row can hold several replies.
     with progress("Replaying the log", settings.limit) as advance:
         for exchange in log:
             sampling = base.override(**exchange.settings)
@@ -56,6 +57,7 @@ def diagnose_log(opener: Opener, arguments: Arguments) -> Measurements:
             except Unaskable as why:
                 log.leave_out(exchange.index, why, bool(exchange.case and exchange.case.has_images))
                 continue
+            rows, last = rows + (last is None or exchange.choice <= last.choice), exchange
             advance(1)
             if ledger.totals["replies"] == settings.limit:
                 break
@@ -63,7 +65,10 @@ def diagnose_log(opener: Opener, arguments: Arguments) -> Measurements:
         raise log.nothing_to_replay()
     found.rows, found.left_out, found.floor = ledger.totals["replies"], log.missed, precision.name
     found.absent += () if reference.profile.reads_images else IMAGE_STAGES
-    if log.missed > _MOST_LEFT_OUT * (log.missed + found.rows):
+    found.absent += () if reference.profile.facts.has_encoder else ("encoder",)
+    if log.empty > _MOST_EMPTY * rows:  # Nothing of them can be replayed, and a broken engine gives them too.
+        found.skip(f"why the reply is empty in {count(log.empty, 'row')}", essential=True)
+    if log.missed > _MOST_LEFT_OUT * (log.missed + rows):
         found.skip(f"most of the log, as {count(log.missed, 'row')} had to be left out", essential=True)
     if log.pictures_left_out and not ledger.totals["pictured"]:
         found.skip("the requests with a picture, which were all left out", essential=True)
@@ -95,6 +100,10 @@ def _enter(replay: Replay, rounding: Rounding, default: Sampling, ledger: Ledger
     if as_greedy:
         assumption = NO_TEMPERATURE
         ledger.as_greedy += as_greedy
+        if exchange.case and exchange.case.has_images:
+            ledger.pictured_as_greedy += as_greedy
+    elif (replay.model.facts.generation.get("num_beams") or 1) > 1:
+        assumption = BEAMS
     elif default.repetition_penalty != 1 and "repetition_penalty" not in exchange.settings:
         assumption = "no repetition_penalty"
     elif weighed.tally.drawn and sampling.seed is not None and not ledger.is_new(sampling.seed, exchange.choice):

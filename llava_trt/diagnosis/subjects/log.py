@@ -5,7 +5,7 @@ import os
 from llava_trt.diagnosis.subjects.protocol import Subject
 from llava_trt.storage import expanded
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".log", ".txt", ".csv", ".tsv", ".parquet", ".xlsx", ".jsonl.gz")
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".log", ".txt", ".csv", ".tsv", ".parquet", ".xlsx", ".xls")
 
 
 class LogSubject(Subject):
@@ -16,4 +16,4 @@ class LogSubject(Subject):
     @classmethod
     def recognises(cls, name: str) -> bool:
         """Also if the file is missing, so that the error says so."""
-        return name.lower().endswith(_SUFFIXES) and not os.path.isdir(expanded(name))  # noqa: PTH112
+        return name.lower().removesuffix(".gz").endswith(_SUFFIXES) and not os.path.isdir(expanded(name))  # noqa: PTH112

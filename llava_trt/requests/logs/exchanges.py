@@ -16,7 +16,7 @@ from llava_trt.requests.logs.drawing import read_drawing
 from llava_trt.requests.logs.fields import decoded, spelt
 from llava_trt.requests.logs.pictures import RequestImages
 from llava_trt.requests.logs.reader import RequestReader
-from llava_trt.requests.logs.replies import Reply, find_replies
+from llava_trt.requests.logs.replies import EMPTY, Reply, find_replies
 from llava_trt.requests.logs.shapes import find_request
 from llava_trt.requests.logs.unaskable import NoRequest, Unaskable
 from llava_trt.requests.options import DataOptions
@@ -56,6 +56,11 @@ class Exchanges:
         """The rows that were left out, but for those that ask for no reply."""
         self.pictures_left_out = False
 
+    @property
+    def empty(self) -> int:
+        """The rows whose reply is blank."""
+        return self._left_out[EMPTY]
+
     def __iter__(self) -> Iterator[Exchange]:
         for record in read_records(self._path, self._settings.encoding):
             index = as_index(record.place.rpartition(", row ")[2])
@@ -65,7 +70,8 @@ class Exchanges:
                 self.leave_out(index, why)
 
     def leave_out(self, index: Index, why: Unaskable, has_picture: bool = False) -> None:
-        reason = why.reason if why.reason in self._left_out or len(self._left_out) < _MOST_KINDS else "something else"
+        has_room = why.reason in (*self._left_out, EMPTY) or len(self._left_out) < _MOST_KINDS
+        reason = why.reason if has_room else "something else"
         if why.detail and reason not in self._left_out and not self._quiet:
             logger.warning("A row is left out. %s", why.detail)
         self._left_out[reason] += 1

@@ -32,6 +32,7 @@ _NOT_A_REPLY = re.compile(
 )
 _ENDED = {"stop": True, "end_turn": True, "eos": True, "eos_token": True, "length": False, "max_tokens": False}
 _DEEPEST = 8
+EMPTY = "an empty reply"
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,19 @@ def find_replies(cells: Mapping[str, Any], last_turn: Any) -> list[Reply]:
         if key not in ("content", "message", "body", "text", "value", "thinking")
     }
     own |= {"text": row["text"]} if "text" in row and row.keys() & {"prompt", "question"} else {}
+    texts = {key: row[key] for key in _HOLDERS if isinstance(row.get(key), str) and not _SERIALISED.match(row[key])}
+    if len({text.strip() for text in texts.values()}) > 1:  # One may be a status, or the right answer.
+        raise Unaskable(f"several fields that could be the reply ({', '.join(texts)})")
     replies = _read(own, Reply(), _DEEPEST)
     if last_turn is not None:
         [turn, *_] = _read(last_turn, Reply(), _DEEPEST)
         if any(reply.text is not None and reply.text.strip() != (turn.text or "").strip() for reply in replies):
             raise Unaskable("both a last turn of the assistant's and another reply")
         replies = [replace(reply, text=turn.text) if reply.text is None else reply for reply in replies]
-    if not all(reply.text or reply.token_ids for reply in replies):
-        raise Unaskable("no reply")
+    if blank := [reply for reply in replies if not ((reply.text or "").strip() or reply.token_ids)]:
+        is_empty = any(reply.text is not None or reply.ended is not None for reply in blank)
+        is_empty |= any(isinstance(cells.get(key), str) and not cells[key].strip() for key in _HOLDERS)
+        raise Unaskable(EMPTY if is_empty else "no reply")
     return replies
 
 
@@ -88,8 +94,9 @@ def _read(value: Any, known: Reply, depth: int) -> list[Reply]:
         known = replace(known, reply_tokens=None) if choices[1:] else known
         return [reply for choice in choices for reply in _read(choice, known, depth - 1)] or [known]
     key = next((key for key in (*_INNER, "value") if key in fields), None)
-    if key is None:
-        return [known]
+    if key is None:  # A model may well say "[]" or "None", which a table writes for an empty cell.
+        said = (value[key] for key in ("content", "text") if isinstance(value.get(key), str))
+        return [replace(known, text=next(said, known.text))]
     inner = fields[key]
     is_envelope = key not in ("content", "text", "value") and isinstance(inner, str) and _SERIALISED.match(inner)
     if is_envelope and isinstance(inner := decoded(inner), str):
