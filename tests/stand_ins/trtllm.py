@@ -26,12 +26,49 @@ _ENGINES = {
     "models/modeling_utils.py": f"{_LIBRARY}.builder import QuantConfig",
     "quantization/__init__.py": f"{_LIBRARY}.builder import QuantAlgo",
 }
-_PROMPT_EMBEDS = {
-    "__init__.py": f"{_LIBRARY}.llm import LLM, SamplingParams",
-    "inputs/prompt_embeds.py": "",
-    "llmapi/__init__.py": f"{_LIBRARY}.llm import KvCacheConfig",
+_DECODERS = {"llama": "Llama", "mistral": "Mistral", "qwen": "Qwen2", "qwen3": "Qwen3"}
+_REGISTRY = (
+    "BaseMultimodalInputProcessor, ExtraProcessedInputs, InputProcessor, MultimodalPlaceholderMetadata, "
+    "MultimodalPlaceholderPlacement, register_input_processor"
+)
+_MODELS = f"{_LIBRARY}.models import"
+_UTILITIES = f"{_MODELS} MODEL_CLASS_MAPPING, DecoderModelForCausalLM, ModelConfig, filter_weights, register_auto_model"
+_LAZILY = f"{_LIBRARY} import lazily\n__getattr__ = lazily"
+_PYTORCH = {
+    "__init__.py": f"from .version import __version__\n{_LAZILY}(LLM='llm', SamplingParams='arguments')",
+    "sampling_params.py": f"{_LIBRARY}.arguments import SamplingParams",
+    "llmapi/__init__.py": f"from .llm import LLM, RequestOutput\n{_LIBRARY}.arguments import "
+    "CudaGraphConfig, KvCacheConfig, RequestError, SamplingParams",
+    "llmapi/llm.py": f"{_LIBRARY}.llm import LLM, RequestOutput",
+    "inputs/__init__.py": f"from .registry import {_REGISTRY}\nfrom .data import *\nfrom .utils import *",
+    "inputs/data.py": f"{_LIBRARY}.inputs import TextPrompt, TokensPrompt, prompt_inputs",
+    "inputs/multimodal.py": f"{_LIBRARY}.inputs import MultimodalParams",
+    "inputs/registry.py": f"{_LIBRARY}.inputs import DefaultInputProcessor, {_REGISTRY}",
+    "inputs/utils.py": f"{_LIBRARY}.chat import default_multimodal_input_loader, load_image",
+    "_torch/__init__.py": "",
+    "_torch/attention_backend/__init__.py": f"{_LIBRARY}.engine import AttentionMetadata",
+    "_torch/model_config.py": f"{_MODELS} ModelConfig",
+    "_torch/models/__init__.py": f"{_MODELS} AutoModelForCausalLM, built_in\n__getattr__ = built_in",
+    "_torch/models/modeling_auto.py": f"{_MODELS} AutoModelForCausalLM",
+    "_torch/models/modeling_multimodal_utils.py": f"{_LIBRARY}.fusing import "
+    "find_input_mm_embeds, fuse_input_embeds, get_multimodal_embeddings",
+    "_torch/models/modeling_utils.py": _UTILITIES,
+    **{
+        f"_torch/models/modeling_{file}.py": f"{_MODELS} built_in\n{name}ForCausalLM = built_in('{name}ForCausalLM')"
+        for file, name in _DECODERS.items()
+    },
 }
-RELEASES = {"0.21.0": _ENGINES, "1.1.0": _ENGINES, "1.2.1": _ENGINES, "1.3.0": {}, "1.5.0": _PROMPT_EMBEDS}
+_PYTORCH_ONLY = _PYTORCH | {
+    "llmapi/llm.py": f"{_LIBRARY}.llm import LLM, PreprocessedInputs, RequestOutput",
+    "_torch/models/modeling_utils.py": f"{_UTILITIES}, get_registered_model_class",
+}
+RELEASES = {
+    "0.21.0": _ENGINES,
+    "1.1.0": _ENGINES,
+    "1.2.1": _ENGINES | _PYTORCH,
+    "1.3.0": _PYTORCH_ONLY,
+    "1.4.0": _PYTORCH_ONLY | {"inputs/prompt_embeds.py": ""},
+}
 
 
 @dataclass(frozen=True)
