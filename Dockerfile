@@ -1,7 +1,8 @@
 # docker build -t llava-trt .                    TensorRT and TensorRT-LLM, for NVIDIA GPUs
 # docker build -t llava-trt:cpu --target cpu .   ONNX Runtime only
 
-ARG TRTLLM_IMAGE=nvcr.io/nvidia/tensorrt-llm/release:1.2.1
+# For --weights, --language-engine, float32 or structured output, choose release:1.2.1, the last with engines.
+ARG TRTLLM_IMAGE=nvcr.io/nvidia/tensorrt-llm/release:1.3.0
 
 
 FROM python:3.12-slim AS cpu

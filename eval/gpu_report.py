@@ -14,6 +14,7 @@ from typing import Any
 
 REPOSITORY = Path(__file__).parents[1]
 GPU_BACKENDS = ("tensorrt", "trtllm")
+TRTLLM_TESTS = "tests/trtllm"
 LAST_LINES = 150
 PYTHON = sys.executable
 
@@ -38,6 +39,8 @@ def machine(doctor: dict[str, Any]) -> Iterator[str]:
     yield quoted(run("nvidia-smi", "--query-gpu=name,compute_cap,memory.total,driver_version", "--format=csv"))
     yield ", ".join(f"{name} {version}" for name, version in doctor["versions"].items())
     yield "\n".join(f"- {name}: {doctor['backends'][name]['fix'] or 'can run'}" for name in GPU_BACKENDS)
+    if trtllm := doctor["tensorrt_llm"]:
+        yield f"TensorRT-LLM {trtllm['version']} {'; '.join(trtllm['abilities'])}."
 
 
 def speed_table(measured: dict[str, Any]) -> str:
@@ -55,8 +58,14 @@ def main() -> int:
             print(f"The {name} back end cannot run here. {doctor['backends'][name]['fix']}", file=sys.stderr)
         return 2
 
-    suite = run(PYTHON, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", "--show-capture=no")
-    parts, failed = [*machine(doctor), "## Back ends and vision engines", quoted(suite)], bool(suite.returncode)
+    suites = {"Back ends and vision engines": ("-q", "--ignore", TRTLLM_TESTS)}
+    if "trtllm" in runnable:
+        suites["TensorRT-LLM: commands, NVIDIA's pipeline and trtllm-serve"] = ("-v", "--no-header", TRTLLM_TESTS)
+    parts, failed = [*machine(doctor)], False
+    for title, selection in suites.items():
+        suite = run(PYTHON, "-m", "pytest", "-m", "gpu", "--tb=short", "--show-capture=no", *selection)
+        failed |= bool(suite.returncode)
+        parts += [f"## {title}", quoted(suite)]
     for name in runnable:
         speed = run(PYTHON, "eval/speed.py", "--backend", name, "--json")
         failed |= bool(speed.returncode)

@@ -45,7 +45,7 @@ def run(
     ----------
     model
         A hub id, an OpenAI-style URL, a GGUF file, a log with its replies, or the folder of a checkpoint, an
-        engine or dumped tensors.
+        engine or dumped tensors. trtllm:CHECKPOINT is NVIDIA's own pipeline for that checkpoint.
     data
         A file of questions, open prompts or logged requests, or a benchmark's name such as MMBench_DEV_EN.
         Default: requests of our own.

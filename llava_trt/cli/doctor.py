@@ -30,11 +30,11 @@ def run(*, as_json: JsonFlag = False) -> Status:
     versions |= {name: version for name in _LIBRARIES if (version := _version(name))}
     backends: dict[str, dict[str, Any]] = {name: _engine_backend(name) for name in ENGINE_BACKENDS}
     backends["hf"] = _reference_backend()
-    cores = usable_cores()
+    cores, trtllm = usable_cores(), _tensorrt_llm()
     memory, free = psutil.virtual_memory().total, available_memory()
     if as_json:
         machine = {"cores": cores, "memory_bytes": memory, "free_memory_bytes": free, "cache_dir": str(cache_dir())}
-        say_json({"backends": backends, "versions": versions, "fastest": _fastest(), **machine})
+        say_json({"backends": backends, "versions": versions, "tensorrt_llm": trtllm, "fastest": _fastest(), **machine})
         return Status.DONE
     answer = {True: "yes", False: "no", None: "n/a"}
     rows = [
@@ -43,10 +43,24 @@ def run(*, as_json: JsonFlag = False) -> Status:
     say_table(("back end", "can build", "can run", "what is missing"), rows)
     say()
     say("Versions: " + ", ".join(f"{name} {version}" for name, version in versions.items()))
+    if trtllm:
+        say(f"TensorRT-LLM {trtllm['version']}, in {trtllm['python']}:", *(f"  - {one}" for one in trtllm["abilities"]))
     say(f"Machine:  {cores} cores, {free / GIB:.1f} of {memory / GIB:.1f} GiB of memory free")
     say(f"Fastest:  {_fastest()}")
     say(f"Cache:    {cache_dir()} (set LLAVA_TRT_CACHE to move it)")
     return Status.DONE
+
+
+def _tensorrt_llm() -> dict[str, Any] | None:
+    """None if there is no usable one. The table of back ends says why."""
+    from llava_trt.backends.trtllm.interpreter import find_interpreter
+
+    try:
+        found = find_interpreter(BuildOptions())
+    except UserError:
+        return None
+    facts = {"features": sorted(found.features), "abilities": found.abilities}
+    return {"version": found.version, "python": found.python, **facts}
 
 
 def _fastest() -> str:

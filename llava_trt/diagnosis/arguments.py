@@ -68,6 +68,8 @@ def sort_arguments(
     kind = (
         type(model) if isinstance(model, Subject) else None if isinstance(model, Model) else kind_of(os.fspath(model))
     )
+    if kind and reference is None and isinstance(model, str | os.PathLike):
+        reference = kind.checkpoint_in(os.fspath(model))
     reference_server = _for_reference_server(model, reference, options)
     reading = take_reference_options(model, kind is not None, reference, options)
     cluster, options = split_cluster(model, options)

@@ -42,6 +42,8 @@ class Finding(Saved):
     """If several requests are weighed together, each one's error as a multiple of its rounding."""
     decisive: bool = True
     """False for what explains a fault that other checks have found, and is no fault by itself."""
+    files: Literal["plain", "unusual"] | None = None
+    """For pictures of our own. A fault in reading an unusual file does not account for one on plain files."""
     fix: str | None = None
     figures: dict[str, float] = Field(default_factory=dict)
 

@@ -70,7 +70,7 @@ class Opener:
             shared = overlap(reference.profile, subject.profile)
         else:
             reference = self.reference(None)
-            shared = overlap(reference.profile, foreign=True)
+            shared = overlap(reference.profile, foreign=True, places_features=subject.places_features)
         cases = self.cases(reference, subject, earlier)
         if self._cluster and isinstance(subject, PipelineSubject):
             subject.known_answers = self._cluster.survey(subject, cases)

@@ -259,10 +259,15 @@ def _causes(found: Measurements, stages: dict[Stage, Status]) -> list[Cause]:
     faults = [check for check in found.checks if check.unsettled and check.judgement == "fault"]
     for check in sorted(faults, key=lambda check: len(check.stages)):
         # A span that holds a narrower cause may show nothing but that cause, so it stays a doubt.
-        if check.stage and not any(set(cause.stages) & set(check.stages) for cause in causes) and check.span[1:]:
+        rivals = [cause for cause in causes if not all(_apart(other, check) for other in cause.checks or [check])]
+        if check.stage and not any(set(cause.stages) & set(check.stages) for cause in rivals) and check.span[1:]:
             within = [other for other in found.checks if other.stage and set(other.stages) <= set(check.stages)]
-            causes.append(_cause(found, check.stage, check.stages, within))
+            causes.append(_cause(found, check.stage, check.stages, [one for one in within if not _apart(one, check)]))
     return sorted(causes, key=lambda cause: (-cause.cost if found.flips else 0, STAGES.index(cause.stage)))
+
+
+def _apart(narrow: Finding, wide: Finding) -> bool:
+    return (narrow.files, wide.files) == ("unusual", "plain")
 
 
 def _cause(found: Measurements, stage: Stage, span: Span, checks: list[Finding]) -> Cause:

@@ -142,14 +142,6 @@ def test_servers_that_offer_less(models):
             plain.from_ids(text.ids, [], 1)
         with pytest.raises(Unsupported, match="over the prompt"):
             plain.chat(TEXT, 1, prompt_odds=True)
-    with speaking("trtllm", model) as trtllm:
-        assert (trtllm.name, trtllm.shows, trtllm.takes) == ("trtllm-serve", set(), {"input_ids"})
-        text.check(trtllm.from_ids(text.ids, [], 3), top=1)
-        with pytest.raises(Unsupported, match="without images"):
-            trtllm.from_ids(image.ids, [PICTURE], 1)
-    with speaking("trtllm", model, completions_logprobs=False) as older:
-        assert (older.takes, older.server.concessions) == (set(), [])
-        image.check(older.chat(QUESTION, 3))
     with speaking("vllm", model, images_with_ids=False, max_top_logprobs=5) as vllm:
         text.check(vllm.from_ids(text.ids, [], 3, prompt_odds=True), top=5)
         with pytest.raises(Unsupported, match="--enable-scale-out"):
@@ -157,10 +149,20 @@ def test_servers_that_offer_less(models):
 
 
 def test_the_first_release_of_our_server(models, monkeypatch):
-    """It has trtllm-serve's routes, and refuses the fields that it does not know in the same way."""
-    monkeypatch.setattr(KINDS["trtllm"], "owner", "llava-trt")
+    class First(KINDS["openai"]):
+        owner = "llava-trt"
+
+        def routes(self):
+            return super().routes() | {"/v1/completions": self.completions}
+
+        def completions(self, body):
+            self.check_fields(body, "prompt")
+            run = self.run(*self.prepare_ids(body["prompt"]), body["max_tokens"], body.get("logprobs"))
+            return self.text_reply(run, self.spelling)
+
+    monkeypatch.setitem(KINDS, "first", First)
     model = models("llava")
-    with speaking("trtllm", model) as dialect:
+    with speaking("first", model) as dialect:
         assert (dialect.name, dialect.shows, dialect.takes) == ("llava-trt serve", set(), {"input_ids"})
         assert "upgrade" in dialect.hints["shows input_ids"]
         Truth(model, QUESTION).check(dialect.chat(QUESTION, 3))

@@ -48,7 +48,7 @@ def test_a_request_that_is_refused_for_itself_changes_nothing(models):
 
 def test_eval_says_what_it_changed(models, cli, tmp_path):
     data = save(tmp_path / "questions.tsv", question_rows(1))
-    with stand_in_server("trtllm", models("llava"), max_top_logprobs=5) as url:
+    with stand_in_server("openai", models("llava"), continues=False, max_top_logprobs=5) as url:
         flags = ("--prompt-style", "smolvlm", "--max-new-tokens", 1, "--json")
         outcome = cli("eval", url, "--data", data, "-o", tmp_path / "run", *flags)
     said = " ".join(outcome.err.split())

@@ -9,7 +9,7 @@ import pytest
 from llava_trt.client.chat import RequestFailed
 from llava_trt.client.completion import IMAGE
 from llava_trt.client.dialects import Unsupported, dialect_of
-from llava_trt.client.dialects.vllm import encoded_rows
+from llava_trt.client.dialects.tensors import encoded_rows
 from llava_trt.client.options import ServerOptions
 from llava_trt.client.server import Server
 from llava_trt.prompt.conversation import Conversation, Message

@@ -63,9 +63,8 @@ def test_the_second_image_that_sglang_s_llava_drops_is_found(diagnose, bench, tm
     assert "has 17 image rows and the reference's 32" in found["causes"][0]["evidence"]
 
 
-@pytest.mark.parametrize("kind", ["lmdeploy", "trtllm"])
-def test_a_healthy_server_matches(diagnose, bench, kind):
-    found = diagnose(kind, bench.engine())
+def test_a_healthy_lmdeploy_matches(diagnose, bench):
+    found = diagnose("lmdeploy", bench.engine())
     assert (found["verdict"], found["stages"]["sampling"]) == ("match", "agrees")
 
 

@@ -93,7 +93,7 @@ def test_equal_counts_do_not_clear_the_prompt(bench):
 
 
 def test_a_server_gets_the_nearest_request_and_so_does_the_reference(bench):
-    with stand_in_server("trtllm", bench.engine(), max_top_logprobs=5) as url:
+    with stand_in_server("openai", bench.engine(), continues=False, max_top_logprobs=5) as url:
         found = bench.diagnose(Subject(url, bench.checkpoint()), dtype="float32", prompt_style="smolvlm", limit=2)
 
     assert found["verdict"] == "match"

@@ -49,6 +49,13 @@ def test_it_names_the_gpu_what_ran_and_what_could_not(report, tensorrt_stand_in)
         assert part in out
 
 
+def test_it_says_what_tensorrt_llm_can_do_and_runs_its_paths(report, trtllm_stand_in):
+    status, out, _ = report()
+    assert status == 0
+    assert "TensorRT-LLM 1.2.1 takes embeddings through a prompt table" in out
+    assert "NVIDIA's pipeline and trtllm-serve\n\n    20 passed" in out
+
+
 @pytest.mark.parametrize("failing", ["pytest", "eval/speed.py"])
 def test_a_failure_is_quoted_and_fails_the_run(report, tensorrt_stand_in, failing):
     status, out, _ = report(failing)

@@ -10,9 +10,9 @@ def engines(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def prompt_embeds(tmp_path_factory):
-    """A release that has the LLM API's prompt embeddings instead."""
-    return release(tmp_path_factory, "1.5.0")
+def no_engines(tmp_path_factory):
+    """A release that has only the LLM API, and no `prompt_embeds`."""
+    return release(tmp_path_factory, "1.3.0")
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import psutil
+import pytest
 
 from llava_trt.backends.base import BuildSettings, Engine
 from llava_trt.backends.tensorrt import availability
@@ -69,3 +70,16 @@ def gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+ON_A_GPU = pytest.param(None, id="installed", marks=pytest.mark.gpu)
+
+
+def releases(*always):
+    """One of each kind. `make test` has time only for those named."""
+    return [pytest.param(one, marks=[pytest.mark.peers] * (one not in always)) for one in ("1.2.1", "1.3.0", "1.4.0")]
+
+
+def require_gpu():
+    if lack := backend.cannot_run(LoadOptions()):
+        pytest.skip(lack)

@@ -34,16 +34,18 @@ def test_without_tensorrt_llm_a_command_says_what_is_missing(cli, checkpoints, m
 
 
 def test_a_python_that_cannot_serve_is_named_with_the_releases_that_work(tmp_path_factory, tmp_path):
+    bare = install(tmp_path / "site", "1.1.0")
+    (tmp_path / "site/tensorrt_llm/commands/build.py").unlink()
     for python, cause in {
         tmp_path / "absent": "is not a program",
         shutil.which("false"): "did not answer as Python",
         sys.executable: "is not installed in",
         release(tmp_path_factory, "0.21.0").python: "0.21.0 is too old",
-        release(tmp_path_factory, "1.3.0").python: "1.3.0 has neither engines nor prompt embeddings",
+        bare.python: "1.1.0 has neither engines nor the PyTorch back end",
     }.items():
         reason = backend.cannot_run(BuildOptions(trtllm_python=python))
         assert cause in reason
-        assert "1.0 to 1.2" in reason
+        assert "1.0 or later" in reason
 
 
 @pytest.mark.parametrize(
@@ -54,12 +56,13 @@ def test_a_python_that_cannot_serve_is_named_with_the_releases_that_work(tmp_pat
         ({"weights": "int8-per-channel"}, "On trtllm, use int8"),
         ({"weights": "fp8"}, "--weights needs engines"),
         ({"language_engine": "x"}, "--language-engine needs engines"),
+        ({"dtype": "float32"}, "no float32 kernels"),
     ],
 )
-def test_options_that_cannot_be_honoured_are_refused(prompt_embeds, monkeypatch, options, message):
+def test_options_that_cannot_be_honoured_are_refused(no_engines, monkeypatch, options, message):
     monkeypatch.setattr(availability, "cannot_run", lambda: None)
     with pytest.raises(UserError, match=message):
-        backend.check_build(BuildOptions(trtllm_python=prompt_embeds.python, **options))
+        backend.check_build(BuildOptions(trtllm_python=no_engines.python, **options))
 
 
 @pytest.mark.parametrize(("device", "gpus"), [("cuda", 3), ("cuda:1", 2)])
@@ -155,7 +158,7 @@ def built(checkpoints, engines, tmp_path_factory):
         return build(checkpoints("llava"), engines, tmp_path_factory.mktemp("engine"), dtype="float16")
 
 
-@pytest.mark.parametrize("version", ["1.1.0", "1.5.0"])
+@pytest.mark.parametrize("version", ["1.1.0", "1.3.0"])
 def test_an_engine_for_another_release_is_refused(built, tmp_path_factory, version):
     with pytest.raises(UserError, match=f"built for TensorRT-LLM 1.2.1.* has {version}.*llava-trt build AGAIN"):
         opened(built, release(tmp_path_factory, version)).__enter__()

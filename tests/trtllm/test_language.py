@@ -1,6 +1,8 @@
-"""Both APIs against transformers, through one worker each."""
+"""Each way in for embeddings against transformers, through one worker each."""
 
 import dataclasses
+import os
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,13 +10,15 @@ import pytest
 from llava_trt.errors import UserError
 from llava_trt.language.request import Capability, LanguageRequest
 from tests.server.support import wait_until
+from tests.stand_ins.trtllm import release
 from tests.support.tiny import picture
-from tests.trtllm.support import MAX_SEQ_LEN, build, endless, opened, start, tokens
+from tests.trtllm.support import MAX_SEQ_LEN, build, endless, opened, releases, start, tokens
 
 
-@pytest.fixture(scope="module", params=["engines", "prompt_embeds"])
-def stand_in(request):
-    return request.getfixturevalue(request.param)
+@pytest.fixture(scope="module", params=releases("1.2.1", "1.3.0"))
+def stand_in(request, tmp_path_factory):
+    with patch.dict(os.environ, STAND_IN_TAKES_FLOAT32="1"):  # For exact comparisons.
+        yield release(tmp_path_factory, request.param)
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +36,11 @@ def steers(stand_in, engines):
 
 def test_each_request_of_a_batch_gets_its_own_image(model, reference, stand_in):
     neighbour = endless(model)
+    words = model.pipeline.stream(
+        model.conversation("the cat", [], None), model.pipeline.sampling.override(max_new_tokens=6)
+    )
     streams = [start(model, seed) for seed in range(5)]
+    assert words.result() == reference.generate("the cat", max_new_tokens=6)
     replies = [stream.result().token_ids for stream in streams]
     neighbour.cancel()
     assert replies == [tokens(reference, seed) for seed in range(5)]

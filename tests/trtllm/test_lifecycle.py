@@ -14,6 +14,7 @@ from llava_trt.errors import EngineError, UserError
 from llava_trt.language.request import Capability
 from llava_trt.options import BuildOptions
 from tests.server.support import wait_until
+from tests.stand_ins.trtllm import install
 from tests.trtllm.support import build, endless, gone, opened, start, tokens
 
 
@@ -82,11 +83,32 @@ def test_an_engine_that_cannot_load_gives_the_cause_and_the_rebuild_command(chec
 
 @pytest.mark.peers
 def test_penalties_are_refused_on_a_release_that_would_ignore_them(
-    checkpoints, prompt_embeds, reference, tmp_path, monkeypatch
+    checkpoints, no_engines, reference, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("STAND_IN_IGNORES_PENALTIES", "1")
-    with opened(build(checkpoints("llava"), prompt_embeds, tmp_path, dtype="bfloat16"), prompt_embeds) as language:
+    with opened(build(checkpoints("llava"), no_engines, tmp_path, dtype="bfloat16"), no_engines) as language:
         model = reference.replace(language=language)
         with pytest.raises(UserError, match="cannot apply repetition_penalty"):
             start(model, repetition_penalty=1.2)
         assert tokens(model)[0] == tokens(reference)[0]
+
+
+@pytest.mark.peers
+def test_a_release_that_would_drop_the_rows_is_refused(checkpoints, tmp_path):
+    deaf = install(tmp_path / "site", "1.3.0")
+    with (tmp_path / "site/tensorrt_llm/_torch/models/modeling_utils.py").open("a") as file:
+        file.write("register_auto_model = lambda name: lambda cls: cls\n")
+    engine = build(checkpoints("llava"), deaf, tmp_path, dtype="float16")
+    with pytest.raises(EngineError, match="ignores the embeddings that it is given"):
+        opened(engine, deaf).__enter__()
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("name", ["llava-mistral", "llava-siglip-qwen2"])
+def test_the_other_decoders_take_rows_too_and_on_two_gpus(checkpoints, no_engines, models, tmp_path, name):
+    reference = models(name, "hf")
+    with opened(build(checkpoints(name), no_engines, tmp_path, dtype="float16", tp_size=2), no_engines) as language:
+        replies = [
+            start(each, wants={"raw_logits": True}) for each in (reference.replace(language=language), reference)
+        ]
+        np.testing.assert_allclose(*(reply.result().raw_logits[0] for reply in replies), atol=0.1)

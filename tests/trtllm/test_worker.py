@@ -24,7 +24,10 @@ def sockets():
 
 @pytest.mark.parametrize("file", sorted(WORKER.parent.glob("*.py")), ids=lambda file: file.name)
 def test_the_worker_needs_only_what_tensorrt_llms_python_has(file):
-    allowed = {*sys.stdlib_module_names, "numpy", "torch", "tensorrt", "cuda", "tensorrt_llm"} - {"pickle", "tomllib"}
+    allowed = {*sys.stdlib_module_names, "numpy", "torch", "transformers", "tensorrt", "cuda", "tensorrt_llm"} - {
+        "pickle",
+        "tomllib",
+    }
     for node in ast.walk(ast.parse(file.read_text(), feature_version=(3, 10))):
         if isinstance(node, ast.Import):
             assert {alias.name.partition(".")[0] for alias in node.names} <= allowed

@@ -91,12 +91,12 @@ def test_tensorrt_llms_plan_runs_in_its_python_and_outlives_a_crash(
     build_in(their_python, exports("llava", dtype="float16"), tmp_path / "visual_encoder.engine")
     with llava_trt.load(checkpoints("llava"), **FLOAT32, vision_engine=tmp_path, trtllm_python=their_python) as model:
         graph, tiles = model.pipeline.vision._graph, np.ones((5, 3, 32, 32), np.float32)
-        psutil.Process(graph._worker.pid).kill()
+        psutil.Process(graph._calls._worker.pid).kill()
         with pytest.raises(EngineError, match=r"worker in .* ended with signal 9"):
             model.pipeline.vision(tiles)
         assert model.pipeline.vision(tiles).shape == (5, 16, 64)
         assert_same_answer(model, models("llava", **FLOAT32), tolerance=0.05)
-        pid = graph._worker.pid
+        pid = graph._calls._worker.pid
     assert not psutil.pid_exists(pid)
 
 

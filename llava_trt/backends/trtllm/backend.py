@@ -60,6 +60,11 @@ def check_build(options: BuildOptions) -> None:
     if interpreter.api == "llm" and (options.weights or options.language_engine):
         flag = "--weights" if options.weights else "--language-engine"
         raise UserError(f"{flag} needs engines, and TensorRT-LLM {interpreter.version} has none. Use release 1.2.1.")
+    if interpreter.api == "llm" and options.dtype == "float32":
+        raise UserError(
+            f"TensorRT-LLM {interpreter.version} has no float32 kernels. Use --dtype float16 or bfloat16, "
+            "or --backend tensorrt."
+        )
     if options.language_engine:
         check_release(engine_folder(options.language_engine), interpreter)
     elif options.weights:

@@ -19,8 +19,7 @@ from llava_trt.options import BuildOptions
 PYTHON_VARIABLE = "LLAVA_TRT_TRTLLM_PYTHON"
 WORKER = Path(__file__).with_name("worker") / "__main__.py"
 PROBE_SECONDS = 60
-VERSIONS = "TensorRT-LLM 1.0 to 1.2 (engines), or a later release that has tensorrt_llm.inputs.prompt_embeds"
-_CHOOSE = f"Set --trtllm-python or {PYTHON_VARIABLE} to a Python that has {VERSIONS}."
+_CHOOSE = f"Set --trtllm-python or {PYTHON_VARIABLE} to a Python that has TensorRT-LLM 1.0 or later."
 # Importing TensorRT-LLM starts MPI. With these from srun, it would abort or wait to join our job's other tasks.
 _JOB_VARIABLE = re.compile("SLURM_|PMI_|PMIX_(?!MCA_)")
 # Before 1.0.0, the executor's config lacks fields that the worker sets.
@@ -34,10 +33,28 @@ class Interpreter:
     python: str
     version: str
     """TensorRT-LLM's."""
-    api: Api
-    """executor: engines, up to 1.2. llm: the LLM API with prompt embeddings."""
+    features: frozenset[str]
+    """Of engines, pytorch and prompt_embeds."""
     tensorrt_libraries: str | None = None
     """Their folder, if pip installed them."""
+
+    @property
+    def api(self) -> Api:
+        """executor: engines, up to 1.2. llm: an exported decoder under the LLM API."""
+        return "executor" if "engines" in self.features and "prompt_embeds" not in self.features else "llm"
+
+    @property
+    def abilities(self) -> list[str]:
+        """In a user's words."""
+        engines, public = self.api == "executor", "prompt_embeds" in self.features
+        route = "a prompt table" if engines else "prompt_embeds" if public else "a model class of llava-trt's"
+        known = {
+            f"takes embeddings through {route}": True,
+            "builds and runs engines, with --weights, --language-engine and structured output": engines,
+            "has no engines, so no --weights, --language-engine or structured output": not engines,
+            "runs NVIDIA's own pipeline for `diagnose trtllm:CHECKPOINT`": "pytorch" in self.features,
+        }
+        return [ability for ability, has in known.items() if has]
 
     def rank_libraries(self, environment: Mapping[str, str]) -> dict[str, str]:
         """A rank is a program of its own, in which no `import tensorrt` has loaded libnvinfer from pip's folder."""
@@ -105,7 +122,7 @@ def _probe(python: str) -> Interpreter:
         raise UserError(f"Cannot run {python}: {error}. {_CHOOSE}") from None
     try:
         found = json.loads(done.stdout.splitlines()[-1])
-        version, api = found["version"], found["api"]
+        version, features = found["version"], frozenset(found["features"])
     except (ValueError, LookupError, TypeError):
         said = next(reversed(done.stderr.strip().splitlines()), f"status {done.returncode}")[:300]
         raise UserError(f"{python} did not answer as Python 3.10 or later does ({said}). {_CHOOSE}") from None
@@ -113,6 +130,6 @@ def _probe(python: str) -> Interpreter:
         raise UserError(f"TensorRT-LLM is not installed in {python}. {_CHOOSE}")
     if _TOO_OLD.match(version):
         raise UserError(f"TensorRT-LLM {version} is too old to run the language model. {_CHOOSE}")
-    if api is None:
-        raise UserError(f"TensorRT-LLM {version} has neither engines nor prompt embeddings. {_CHOOSE}")
-    return Interpreter(python, version, api, found.get("tensorrt_libraries"))
+    if not features:
+        raise UserError(f"TensorRT-LLM {version} has neither engines nor the PyTorch back end. {_CHOOSE}")
+    return Interpreter(python, version, features, found.get("tensorrt_libraries"))

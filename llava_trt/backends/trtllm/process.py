@@ -147,6 +147,41 @@ class Worker:
         on_exit(fault + self._child.account(status))
 
 
+class Calls:
+    """A worker that answers each message with one. If it has died, the next call starts another."""
+
+    def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str], opening: Message) -> None:
+        self._name, self._command, self._environment, self._opening = name, command, environment, opening
+        self._worker: Worker | None = None
+        self.offer = self._open().fields
+
+    def call(self, message: Message) -> Message:
+        if self._worker is None:
+            self._open()
+        return self._ask(message)
+
+    def close(self, at_once: bool = True) -> None:
+        if worker := self._worker:
+            self._worker = None
+            worker.stop(at_once)
+
+    def _open(self) -> Message:
+        self._replies: queue.SimpleQueue[Message | str] = queue.SimpleQueue()
+        self._worker = Worker(self._command, self._environment, self._replies.put, self._replies.put)
+        return self._ask(self._opening)
+
+    def _ask(self, message: Message) -> Message:
+        assert self._worker is not None
+        try:
+            self._worker.send(message)
+            if isinstance(reply := self._replies.get(), str):
+                raise EngineError(f"{self._name} in {self._command[0]} {reply.rstrip('.')}.")
+        except BaseException:  # After Ctrl-C too, or this reply would be taken for the next one.
+            self.close()
+            raise
+        return reply
+
+
 def _start(work: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=work, daemon=True, name="llava-trt-trtllm")
     thread.start()

@@ -1,6 +1,5 @@
 """A user's TensorRT plan. It loads only into the version that built it: ours, or the one in TensorRT-LLM's Python."""
 
-import queue
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from llava_trt.backends.trtllm.interpreter import (
     visible_gpus,
     worker_environment,
 )
-from llava_trt.backends.trtllm.process import Worker
+from llava_trt.backends.trtllm.process import Calls
 from llava_trt.backends.trtllm.worker.plan import PlanError, PlanRunner, Port
 from llava_trt.backends.trtllm.worker.wire import Message
 from llava_trt.backends.vision_engine.files import EngineFiles
@@ -86,37 +85,14 @@ class _PlanHere(_Plan):
 
 
 class _PlanInWorker(_Plan):
-    """A worker that has died is started again by the next run."""
-
     def __init__(self, path: Path, python: str, device: int) -> None:
-        self._python, self._command = python, [python, str(WORKER), "vision", str(path)]
-        self._variables = worker_environment(python) | visible_gpus(device, 1)
-        self._worker: Worker | None = None
-        self._ports = self._start()
-        self.inputs, self.outputs = ([Port(*port) for port in self._ports[side]] for side in ("inputs", "outputs"))
+        variables = worker_environment(python) | visible_gpus(device, 1)
+        command = [python, str(WORKER), "vision", str(path)]
+        self._calls = calls = Calls("The vision engine's worker", command, variables, Message("open"))
+        self.inputs, self.outputs = ([Port(*port) for port in calls.offer[side]] for side in ("inputs", "outputs"))
 
     def run(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
-        if self._worker is None:
-            self._start()
-        return self._ask(Message("run", {"outputs": list(outputs)}, dict(inputs))).tensors
+        return self._calls.call(Message("run", {"outputs": list(outputs)}, dict(inputs))).tensors
 
     def close(self) -> None:
-        if worker := self._worker:
-            self._worker = None
-            worker.stop(at_once=True)
-
-    def _start(self) -> dict[str, list[list]]:
-        self._replies: queue.SimpleQueue[Message | str] = queue.SimpleQueue()
-        self._worker = Worker(self._command, self._variables, self._replies.put, self._replies.put)
-        return self._ask(Message("open")).fields
-
-    def _ask(self, message: Message) -> Message:
-        assert self._worker is not None
-        try:
-            self._worker.send(message)
-            if isinstance(reply := self._replies.get(), str):
-                raise EngineError(f"The vision engine's worker in {self._python} {reply.rstrip('.')}.")
-        except BaseException:  # After Ctrl-C too, or this reply would be taken for the next one.
-            self.close()
-            raise
-        return reply
+        self._calls.close()

@@ -18,6 +18,7 @@ _LACKS = {
     "shows prompt_odds": "gives no log-probabilities over the prompt",
     "takes input_ids": "takes no token ids",
     "takes inputs_embeds": "takes no embeddings",
+    "takes image_embeds": "takes no image features",
 }
 
 
@@ -38,8 +39,9 @@ class Dialect:
     """What it computes in, if it says."""
     shows: frozenset[str] = frozenset()
     """Of input_ids, output_ids and prompt_odds."""
+    shows_ids_with_images = True
     takes: frozenset[str] = frozenset()
-    """Of input_ids and inputs_embeds."""
+    """Of input_ids, image_embeds and inputs_embeds."""
     hints: Mapping[str, str] = {}
     """What would enable a missing ability, under a key such as "takes inputs_embeds"."""
     advice: Mapping[str, str] = {}
@@ -74,6 +76,11 @@ class Dialect:
             raise RequestFailed(f"the server ran {completion.prompt_tokens} tokens for {len(embeds)} rows")
         return completion
 
+    def from_features(self, conversation: Conversation, features: Sequence[Array], max_new_tokens: int) -> Completion:
+        """`features` are float32 [image rows, hidden], one in the place of each image."""
+        self._require("takes image_embeds")
+        return self._from_features(conversation, features, max_new_tokens)
+
     def spell(self, token_id: int) -> str | None:
         """None if the server cannot say."""
         return None
@@ -92,6 +99,9 @@ class Dialect:
         return read_text_completion(self._completions(max_new_tokens, prompt=token_ids))
 
     def _from_embeds(self, embeds: Array, token_ids: Sequence[int], max_new_tokens: int) -> Completion:
+        raise NotImplementedError
+
+    def _from_features(self, conversation: Conversation, features: Sequence[Array], max_new_tokens: int) -> Completion:
         raise NotImplementedError
 
     def _completions(self, max_new_tokens: int, **fields: Any) -> Any:

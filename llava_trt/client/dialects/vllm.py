@@ -1,7 +1,5 @@
 """vLLM's server."""
 
-import base64
-import io
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -11,6 +9,7 @@ from llava_trt.client.chat import RequestFailed, chat_request, data_url
 from llava_trt.client.completion import Completion, Position, Token
 from llava_trt.client.dialects.base import Dialect, Unsupported, attempt
 from llava_trt.client.dialects.image_runs import joined, placeholder_in, text_around_images
+from llava_trt.client.dialects.tensors import NO_TENSOR, encoded_rows
 from llava_trt.client.dialects.vllm_fields import asking, with_fields
 from llava_trt.client.replies import read_chat, read_choice, read_positions, read_text_completion, reading, text_of
 from llava_trt.client.server import GREETING
@@ -20,13 +19,6 @@ from llava_trt.vision.pixels import ImageFile
 
 _NO_IMAGES = "this vLLM takes token ids only for a prompt without images"
 _AS_ID = "token_id:"
-
-
-def encoded_rows(embeds: Array) -> str:
-    import torch
-
-    torch.save(torch.tensor(embeds), file := io.BytesIO())
-    return base64.b64encode(file.getvalue()).decode()
 
 
 class Vllm(Dialect):
@@ -59,8 +51,7 @@ class Vllm(Dialect):
         return attempt(lambda: self._spelling(token_id))
 
     def _reads_embeddings(self) -> bool:
-        """Bytes that are no tensor never reach the engine, as rows of the wrong width might."""
-        body = {"prompt_embeds": base64.b64encode(b"probe").decode(), "max_tokens": 1}
+        body = {"prompt_embeds": NO_TENSOR, "max_tokens": 1}
         try:
             self.server.request("completions", self.server.named(body), probing=True)
         except RequestFailed as error:

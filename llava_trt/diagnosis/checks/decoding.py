@@ -88,7 +88,7 @@ def _compare(study: Study, disguised: ImageFile, plain: ImageFile, floor: NoiseF
         evidence = f"The engine answers {name} otherwise than a plain copy of the same pixels"
         evidence += f": its logits move by {number(gap)}." if math.isfinite(gap) else "."
         fix = pictures.JPEG_FIX if disguised is pictures.compressed()[0] else None
-        study.found.add("image", name, evidence, error=gap, floor=floor, fix=fix)
+        study.found.add("image", name, evidence, error=gap, floor=floor, fix=fix, files="unusual")
 
 
 def _reference_tells_apart(study: Study, other: ImageFile, floor: NoiseFloor) -> bool:

@@ -51,6 +51,7 @@ def all_checks(briefly: bool = False) -> dict[str, Sequence[Check]]:
             inputs.images,
             prompts.tokens,
             prompts.counts,
+            prompts.counts_with_pictures,
             tensors.tensors,
         ),
         "Comparing logits": (language.logits, language.tokens, decoding.image_files, odds.odds),
@@ -140,6 +141,8 @@ def examine(
         found.skip(f"{count(len(left), 'changed answer')}, stage by stage ({reason})")
     if not reference.profile.reads_images:
         found.absent += IMAGE_STAGES
+    if subject.subject.runs_alone:
+        found.absent.append("batching")
     if not reference.profile.facts.has_encoder:
         found.absent.append("encoder")
     elif "inputs_embeds" not in subject.visible:

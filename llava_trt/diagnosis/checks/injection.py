@@ -18,22 +18,29 @@ PAIRINGS: tuple[tuple[SideName, SideName], ...] = (
     ("engine", "reference"),
     ("reference", "reference"),
 )
-_HANDED_OVER = ("input_ids", "inputs_embeds")
+Points = tuple[str, ...]
+_HANDED_OVER: Points = ("input_ids", "inputs_embeds")
+_BY_FEATURES = "The engine takes no whole prompt. It was given image features, and made the text rows itself."
 
 
-@check("injection", "visible inputs_embeds")
+@check("injection")
 def injection(study: Study) -> None:
     """KL and top-1 cover each reply up to its first token that differs: later logits answer another question."""
     subject, columns = study.subject, study.columns
+    flows, handed = study.flows, _HANDED_OVER
+    if "inputs_embeds" not in subject.visible:
+        flows, handed = [flow for flow in flows if flow.case.has_images], ("image_embeds",)
+        if not (flows and "image_embeds" in subject.takes and subject.subject.places_features):
+            return study.lacks("injection", "visible inputs_embeds")
     for source, target in PAIRINGS:
         verb = "takes" if target == "engine" else "shows"
         what = f"the {source}'s embeddings in the {target}'s language model"
-        if source != target and "inputs_embeds" not in getattr(subject, verb):
-            study.lacks(what, f"{verb} inputs_embeds")
+        if source != target and handed[-1] not in getattr(subject, verb):
+            study.lacks(what, f"{verb} {handed[-1]}")
             continue
         rows, flips, distances, obstacle = 0, 0, list[LogitDistance](), None
-        for flow in study.flows:
-            reply, text = _run(study, flow, source, target)
+        for flow in flows:
+            reply, text = _run(study, flow, source, target, handed)
             if text.unavailable:
                 obstacle = text.obstacle
                 continue
@@ -41,7 +48,7 @@ def injection(study: Study) -> None:
             flips += not study.agrees(flow.case, text)
             distances += filter(None, [reply_distance(study.baseline.reply(flow), reply, columns)])
         if rows and (source, target) == ("reference", "engine"):
-            obstacle = route_obstacle(study, _HANDED_OVER, [flow.case for flow in study.flows[:CONTROL_ROWS]])
+            obstacle = route_obstacle(study, handed, [flow.case for flow in flows[:CONTROL_ROWS]])
             rows *= obstacle is None
         if not rows:
             study.found.skip(f"{what}, as {obstacle}")
@@ -50,13 +57,16 @@ def injection(study: Study) -> None:
         agreeing = sum(distance.top1 * len(distance.kl) for distance in distances)
         figures = {"kl": fmean(kl), "top1_agreement": agreeing / len(kl)} if kl else {}
         study.found.injection.insert(0, Pairing(embeds=source, language=target, rows=rows, flips=flips, **figures))
+        if source != target and handed != _HANDED_OVER:
+            study.found.note(_BY_FEATURES)
+    return None
 
 
-def _run(study: Study, flow: Flow, source: SideName, target: SideName) -> tuple[Record, Record]:
+def _run(study: Study, flow: Flow, source: SideName, target: SideName, handed: Points) -> tuple[Record, Record]:
     """The reply, and its text."""
     case, side = flow.case, study.reference.side
     if target == "engine":
-        given = flow.at(_HANDED_OVER if source == "reference" else ())
+        given = flow.at(handed if source == "reference" else ())
         reply = study.subject.reply(case, study.baseline.budget(case), given)
         return reply, study.subject.text(case, reply)
     if source == "reference":

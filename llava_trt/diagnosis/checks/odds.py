@@ -10,17 +10,18 @@ from collections.abc import Iterable, Sequence
 from llava_trt.diagnosis.checks import decoding, prompts
 from llava_trt.diagnosis.checks.needs import check
 from llava_trt.diagnosis.checks.replays import OTHER_PROMPT, Replays
+from llava_trt.diagnosis.checks.route import with_features
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.checks.worth import seen_in_replies, worth
 from llava_trt.diagnosis.explore import pictures, probes
 from llava_trt.diagnosis.measurements import CHOSEN_TOKENS, blames
 from llava_trt.diagnosis.recording import language_steps
-from llava_trt.diagnosis.recording.distances import logit_gap
+from llava_trt.diagnosis.recording.distances import logit_gap, own_gap
 from llava_trt.diagnosis.recording.routes import Flow
 from llava_trt.diagnosis.recording.survey import Answer, top_logprobs
 from llava_trt.diagnosis.reference.baseline import probe_answers
 from llava_trt.diagnosis.stages import IMAGE_STAGES, LANGUAGE_STAGES, Span, Stage, in_order, span_of
-from llava_trt.numerics.floor import least_seen
+from llava_trt.numerics.floor import FAULT_MULTIPLE, least_seen
 from llava_trt.requests.cases import Case, spread
 from llava_trt.vision.pixels import ImageFile
 from llava_trt.wording import count
@@ -33,7 +34,8 @@ COARSEST = 0.5
 # A server may report its odds after penalties, so a sampler's fault can look like the model's.
 _DECODER: tuple[Stage, ...] = (*LANGUAGE_STAGES, "sampling")
 _TEXT: tuple[Stage, ...] = ("prompt", "encoder", "splice", *_DECODER)
-_IMAGE: tuple[Stage, ...] = (*IMAGE_STAGES, "batching", *_TEXT)
+_BEFORE_SPLICE: tuple[Stage, ...] = (*IMAGE_STAGES, "batching")
+_IMAGE: tuple[Stage, ...] = (*_BEFORE_SPLICE, *_TEXT)
 
 
 @check("the logits", "shows odds", "takes requests", unless="shows logits")
@@ -123,7 +125,8 @@ class _Ladder:
         return group.judgement == "fault"
 
     def _prompt_is_blamed(self) -> bool:
-        return any(blames(one(self._study), "prompt") for one in (prompts.tokens, prompts.counts, decoding.image_files))
+        checks = (prompts.tokens, prompts.counts, prompts.counts_with_pictures, decoding.image_files)
+        return any(blames(one(self._study), "prompt") for one in checks)
 
     def _fails_on_rows(self, rows: Replays) -> bool:
         """The rows differ from the probes in their words, their length and their files."""
@@ -145,17 +148,42 @@ class _Ladder:
             yield from (stage for stage in _TEXT if not (in_prompt and stage == "sampling"))
 
     def _within_images(self, group: Replays) -> Iterable[Stage]:
+        by_features = self._by_features(group)
+        if by_features is _BEFORE_SPLICE:
+            yield from by_features
+            return
         decoder_agrees = self._text.clears(group) and (self._given.clears(group) or self._long_text().clears(group))
         # An image's rows may get positions or masks that no text has, and in another family even features.
         cleared = {*_DECODER} if self._study.reference.profile.facts.described else {"sampling"}
         if not (self._flat and self._flat.clears(group)):
             cleared.discard("language")
-        yield from (stage for stage in _IMAGE if not (decoder_agrees and stage in cleared))
+        suspects = [stage for stage in _IMAGE if not (decoder_agrees and stage in cleared)]
+        yield from (stage for stage in suspects if stage in by_features)
+
+    def _by_features(self, group: Replays) -> Span:
+        """The suspects that are left once the group's requests are sent again, with transformers' image features.
+
+        A broken route gives neither transformers' odds nor the subject's own, and so clears nothing.
+        """
+        study, again = self._study, Replays(self._study, "Given transformers' image features", self._has_odds)
+        worst = sorted(group.replays, key=lambda one: -one.deviation)[:ROWS]
+        if not (self._has_odds and "image_embeds" in study.subject.takes and all(one.case.has_images for one in worst)):
+            return _IMAGE
+        gaps = []
+        for one in worst:
+            handed, asked = with_features(study, one.case, one.budget), study.subject.answer(one.case, one.budget)
+            again.add(one.case, handed, one.budget, None)
+            gaps.append(own_gap(asked, handed) if asked and handed else None)
+        if again.clears(group):
+            self._add(again, "language", LANGUAGE_STAGES)
+            return _BEFORE_SPLICE
+        unmoved = all(gap is not None and FAULT_MULTIPLE * gap < group.deviation for gap in gaps)
+        return _TEXT if unmoved and again.judgement == "fault" else _IMAGE
 
     def _within_drawing(self, group: Replays, flat: Replays) -> Iterable[Stage]:
         """A picture of the tower's own size needs no resizing, cropping or padding. If it agrees, the tower does."""
         side, suspects = self._study.reference.profile.tile_size, set(self._within_images(group))
-        if side and flat.clears(group):
+        if side and flat.clears(group) and "preprocess" in suspects and "pixel_values" not in self._study.subject.shows:
             cases = [probes.about(picture)[0] for picture in (pictures.at_size(side), pictures.plain())]
             lengths = probe_answers(self._study.reference.side, cases)
             same_tiles = len({answer.prompt_tokens for answer in lengths.values()}) == 1
@@ -191,7 +219,8 @@ class _Ladder:
             "multiples": group.multiples,
             "worst_row": group.worst_token,
         }
-        self._found.add(stage, name, group.evidence, span=span, **judged)
+        plain = not any(one.case in self._study.answers for one in group.replays)
+        self._found.add(stage, name, group.evidence, span=span, files="plain" if plain else None, **judged)
 
     def _hidden(self, what: str) -> None:
         self._found.skip(f"{what}, whose effect cannot be told from the fault that was found")

@@ -35,10 +35,19 @@ def tokens(study: Study) -> None:
 
 
 def compare_shown_tokens(study: Meeting, cases: Sequence[Case]) -> None:
-    _compare(study, list(_every_row(study, cases)), own_stages=False)
+    """A subject that hides the ids of a prompt with pictures is asked for those of its words."""
+    hidden = [case for case in cases if _hides_ids(study, case)]
+    cases = [probes.without_images(case) if case in hidden else case for case in cases]
+    _compare(study, list(_every_row(study, cases)), own_stages=False, whole=not hidden)
+    if hidden:
+        study.found.skip("the token ids of prompts with pictures, which the engine shows only without the pictures")
 
 
-def _compare(study: Meeting, pairs: list[Pair], own_stages: bool) -> None:
+def _hides_ids(study: Meeting, case: Case) -> bool:
+    return "requests" in study.subject.takes and "input_ids" not in study.subject.subject.shows_for(case)
+
+
+def _compare(study: Meeting, pairs: list[Pair], own_stages: bool, whole: bool = True) -> None:
     if not pairs:
         study.found.skip("token ids, which the engine showed for no prompt")
         return
@@ -61,7 +70,7 @@ def _compare(study: Meeting, pairs: list[Pair], own_stages: bool) -> None:
         evidence = " ".join(
             [f"The token sequences differ in {wrong} of {len(pairs)} compared.", *examples, *failures[:1]]
         )
-    study.found.add("prompt", "token sequences", evidence, error=wrong)
+    study.found.add("prompt", "token sequences", evidence, error=wrong, decisive=whole or bool(wrong))
     alike = [pair for pair in pairs if pair[2].ok and pair[1]["token_ids"] == pair[2]["token_ids"]]
     if other := [where for where, expected, got in alike if extras_of(expected) != extras_of(got)]:
         evidence = f"For {other[0]}, the tokens are equal, but not the grids and token types that go with them."
@@ -126,6 +135,16 @@ def _image_span(study: Meeting, extra: int) -> tuple[Stage, Span]:
 
 @check("prompt token counts", "shows prompt_tokens", unless="shows input_ids")
 def counts(study: Study) -> None:
+    _counts(study)
+
+
+@check("prompt token counts")
+def counts_with_pictures(study: Study) -> None:
+    if {"input_ids", "prompt_tokens"} <= study.subject.shows and any(_hides_ids(study, case) for case in study.answers):
+        _counts(study)
+
+
+def _counts(study: Study) -> None:
     """Equal counts are not equal tokens, so this can only find a fault."""
     asked = probes.standard(study.reference.profile.reads_images) if "requests" in study.subject.takes else []
     expected = study.baseline.answers | probe_answers(study.reference.side, asked)

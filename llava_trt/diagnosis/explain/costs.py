@@ -112,7 +112,8 @@ class _Swap:
         """Point by point rather than row by row, so that two sides that do not fit together change places seldom."""
         takes, given = self._subject.takes, {case: dict[str, list[Record]]() for case in cases}
         carried: set[str] = set()
-        for point in INPUT_POINTS:
+        fits_tokens = self._subject.subject.places_features and "image_embeds" in takes and "prompt" not in self._stages
+        for point in (point for point in INPUT_POINTS if not (fits_tokens and point == "input_ids")):
             if STAGE_OF[point] in self._stages or carried.intersection(LINKS[point].inputs):
                 for case, flow in self._flows(point, given).items():
                     light = point == "input_ids" and "pixel_values" not in self._subject.visible

@@ -6,6 +6,7 @@ from llava_trt.diagnosis.subjects.dump import DumpSubject
 from llava_trt.diagnosis.subjects.log import LogSubject
 from llava_trt.diagnosis.subjects.protocol import Subject
 from llava_trt.diagnosis.subjects.server import ServerSubject
+from llava_trt.diagnosis.subjects.trtllm import TrtllmSubject
 from llava_trt.errors import UserError, first_line
 
 ENTRY_POINT = "llava_trt.subjects"
@@ -13,7 +14,7 @@ ENTRY_POINT = "llava_trt.subjects"
 
 def kind_of(name: str) -> type[Subject] | None:
     """None for a name that `load` takes."""
-    for built_in in (ServerSubject, DumpSubject):
+    for built_in in (ServerSubject, TrtllmSubject, DumpSubject):
         if built_in.recognises(name):
             return built_in
     for entry in sorted(entry_points(group=ENTRY_POINT), key=lambda entry: entry.name):

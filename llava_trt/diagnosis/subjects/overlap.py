@@ -25,7 +25,9 @@ class Overlap(NamedTuple):
     """For the report, if the subject shows any of `unshown`."""
 
 
-def overlap(reference: Profile, own: Profile | None = None, foreign: bool = False) -> Overlap:
+def overlap(
+    reference: Profile, own: Profile | None = None, foreign: bool = False, places_features: bool = False
+) -> Overlap:
     """`own` is the profile of a subject in this process. A `foreign` one has only tensors and token ids to go by."""
     if reference.undescribed is None:
         return Overlap()
@@ -39,6 +41,7 @@ def overlap(reference: Profile, own: Profile | None = None, foreign: bool = Fals
     if not foreign:
         return Overlap(inner, inner)
     # Embeddings alone would lose the positions and masks that go with them, and the engine would be blamed.
+    untaken = inner | _ROWS - ({"image_embeds"} if places_features else set())
     if reference.facts.rows_are_embeds:
-        return Overlap(inner, inner | _ROWS)
-    return Overlap(inner | _ROWS, inner | _ROWS, _MORE_THAN_EMBEDDINGS if reference.reads_images else _MAY_BE_SCALED)
+        return Overlap(inner, untaken)
+    return Overlap(inner | _ROWS, untaken, _MORE_THAN_EMBEDDINGS if reference.reads_images else _MAY_BE_SCALED)

@@ -152,6 +152,15 @@ class Subject:
     """It is a log of replies that were already given."""
     raw_prompts: bool = True
     """It takes prompts that skip the chat template."""
+    places_features: bool = False
+    """Given `image_embeds`, it makes the tokens and positions that go with them."""
+    runs_alone: bool = False
+    """It is run with no batches and no caches, so nothing may be said of those."""
+
+    @classmethod
+    def checkpoint_in(cls, name: str) -> str | None:
+        """The checkpoint that it runs, if its name says."""
+        return None
 
     def lapses(self) -> list[str]:
         """Why requests failed that it did not refuse, as when it was down."""

@@ -16,6 +16,7 @@ from llava_trt.diagnosis.subjects.protocol import Query, Subject
 from llava_trt.errors import validated
 from llava_trt.multiple_choice.remote import to_response
 from llava_trt.prompt.conversation import Conversation, Message
+from llava_trt.requests.cases import Case
 from llava_trt.vision.pixels import ImageFile
 from llava_trt.wording import encodable
 
@@ -29,6 +30,7 @@ _NO_CONTENT = (
 class ServerSubject(Subject):
     options = frozenset(ServerOptions.model_fields)
     raw_prompts = False
+    places_features = True
 
     @classmethod
     def recognises(cls, name: str) -> bool:
@@ -59,6 +61,9 @@ class ServerSubject(Subject):
             self._note(error)
             self._server.continues = True  # To learn otherwise later would give the two sides different prompts.
             return conversation
+
+    def shows_for(self, case: Case) -> frozenset[str]:
+        return self.shows - {"input_ids"} if case.has_images and not self._dialect.shows_ids_with_images else self.shows
 
     def refuses_pictures(self, files: Sequence[ImageFile]) -> str | None:
         """Its message, if it fails on each of these and yet answers text."""
@@ -140,6 +145,8 @@ class ServerSubject(Subject):
             return lambda: self._dialect.from_embeds(given["inputs_embeds"], token_ids, budget)
         if "input_ids" in given:
             return lambda: self._dialect.from_ids(given["input_ids"], query.case.conversation().images, budget)
+        if features := given.get("image_embeds"):
+            return lambda: self._dialect.from_features(query.case.conversation(), features, budget)
         return lambda: self._chat(query)
 
     def _chat(self, query: Query) -> Completion:

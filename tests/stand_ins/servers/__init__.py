@@ -9,10 +9,9 @@ from tests.stand_ins.json_server import json_server
 from tests.stand_ins.servers.lmdeploy import LmDeploy
 from tests.stand_ins.servers.openai import OpenAi
 from tests.stand_ins.servers.sglang import SGLang
-from tests.stand_ins.servers.trtllm import Trtllm
 from tests.stand_ins.servers.vllm import Vllm
 
-KINDS = {"openai": OpenAi, "vllm": Vllm, "sglang": SGLang, "trtllm": Trtllm, "lmdeploy": LmDeploy}
+KINDS = {"openai": OpenAi, "vllm": Vllm, "sglang": SGLang, "lmdeploy": LmDeploy}
 
 
 @contextmanager

@@ -31,6 +31,7 @@ class Request:
     multimodal: MultimodalParams = field(default_factory=MultimodalParams)
     rows: dict = field(default_factory=dict)
     """prompt_embeds, by position."""
+    salt: str | None = None
     done: int = 0
     """How many positions the cache holds."""
     context_logits: list = field(default_factory=list)
@@ -168,8 +169,9 @@ class Engine:
         # Hashes of images and rows are imitated by sharing nothing. Other data is not in the cache's key.
         hashed = request.rows or request.multimodal.multimodal_input
         request.shares = self._args.kv_cache_config.enable_block_reuse and not hashed
-        for held, cache in self._reusable if request.shares else ():
+        for salt, held, cache in self._reusable if request.shares else ():
             same = [*(ours == theirs for ours, theirs in zip(token_ids[:-1], held, strict=False)), False].index(False)
+            same *= salt == request.salt
             if not self._args.kv_cache_config.enable_partial_reuse:
                 same -= same % self._args.kv_cache_config.tokens_per_block
             if same > request.done:
@@ -194,7 +196,7 @@ class Engine:
             if not request.in_context and self._advance(request, logits[-1].clone()):
                 finished.append(request)
                 cache = self._caches.pop(request.id, None)
-                self._reusable += [(request.token_ids[: request.done], cache)] if request.shares else []
+                self._reusable += [(request.salt, request.token_ids[: request.done], cache)] if request.shares else []
         return [request for request in running if request not in finished]
 
     def _advance(self, request, logits):

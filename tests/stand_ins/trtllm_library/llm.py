@@ -110,7 +110,7 @@ class LLM:
         results = [result.result() for result in results]
         return results[0] if single else results
 
-    def generate_async(self, inputs, sampling_params=None, *, streaming=False):
+    def generate_async(self, inputs, sampling_params=None, *, streaming=False, cache_salt=None):
         if self._engine is None:
             raise RuntimeError("LLM is shutting down")
         params, stop_words = self._prepared(sampling_params)
@@ -126,7 +126,7 @@ class LLM:
             error = ValueError if self._release < (1, 3) else RequestError
             raise error(f"The prompt length ({len(token_ids)}) should not exceed max_num_tokens ({limit})")
         multimodal = MultimodalParams(**vars(inputs.multimodal_params or MultimodalParams()))
-        request = Request(next(self._ids), list(token_ids), params, stop_words, multimodal, rows)
+        request = Request(next(self._ids), list(token_ids), params, stop_words, multimodal, rows, cache_salt)
         self._results[request.id] = result = RequestOutput(
             request, prompt, self.tokenizer, streaming, self._engine.send
         )

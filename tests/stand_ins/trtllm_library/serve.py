@@ -93,7 +93,10 @@ class _Server:
             raise ValueError("prompt_embeds requires the server to be started with --enable_prompt_embeds.")
         if len(text) * 3 // 4 > int(self._llm._environment.get("TRTLLM_PROMPT_EMBEDS_MAX_BYTES", 256 << 20)):
             raise ValueError("prompt_embeds payloads exceed the request limit (TRTLLM_PROMPT_EMBEDS_MAX_BYTES).")
-        return _tensor(text)
+        rows, width = _tensor(text), self._config.get_text_config().hidden_size
+        if rows.ndim == 2 and rows.shape[1] != width:
+            raise ValueError(f"prompt_embeds[0] has hidden size {rows.shape[1]}; the model expects {width}.")
+        return rows
 
     def _part(self, part, found):
         """Its text, or IMAGE. What it carries goes into `found`."""
@@ -164,7 +167,7 @@ class _Server:
             raise ValueError("logprobs must be true when using top_logprobs")
         count = (request.top_logprobs or 1) if request.logprobs else None
         params = request.sampling_params(self._vocab_size, max_tokens=request.max_completion_tokens, logprobs=count)
-        result = self._llm.generate(self._prompt(request), params)
+        result = self._llm.generate_async(self._prompt(request), params, cache_salt=request.cache_salt).result()
         output, logprobs = result.outputs[0], None
         if request.logprobs:
             logprobs = {"content": []}

@@ -12,7 +12,7 @@ import tensorrt_llm
 import torch
 from tensorrt_llm.bindings import executor as trtllm
 
-from .jobs import Job, Jobs, Model, vital_thread
+from .jobs import Job, Jobs, Model, cache_tokens, vital_thread
 
 STEER = "steer"
 POLL = timedelta(milliseconds=100)
@@ -70,7 +70,9 @@ class ExecutorApi:
             max_batch_size=model.max_batch_size,
             # Every image has the same virtual ids, so a reused block could hold another image.
             kv_cache_config=trtllm.KvCacheConfig(
-                enable_block_reuse=False, max_tokens=model.cache_tokens, max_attention_window=model.windows
+                enable_block_reuse=False,
+                max_tokens=cache_tokens(model.max_seq_len, model.max_batch_size),
+                max_attention_window=model.windows,
             ),
             gather_generation_logits=True,
             # By default a float16 prompt's attention is summed in float16, where transformers uses float32.

@@ -35,10 +35,10 @@ class Model:
     windows: list[int]
     """Per layer, how many positions attention sees. An engine does not know that its window slides."""
 
-    @property
-    def cache_tokens(self) -> int:
-        """Room for a full batch, with a spare block each. TensorRT-LLM would take 90% of the free memory."""
-        return self.max_batch_size * (self.max_seq_len + 128)
+
+def cache_tokens(max_seq_len: int, max_batch_size: int) -> int:
+    """Room for a full batch, with a spare block each. TensorRT-LLM would take 90% of the free memory."""
+    return max_batch_size * (max_seq_len + 128)
 
 
 @dataclass

@@ -1,17 +1,48 @@
-"""TensorRT-LLM after 1.2: a transformers checkpoint under the LLM API, with `prompt_embeds`."""
+"""TensorRT-LLM after 1.2: a transformers checkpoint under the LLM API, with rows in place of some tokens."""
 
+import json
 import threading
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from tensorrt_llm import LLM, SamplingParams
 from tensorrt_llm.llmapi import KvCacheConfig
 
-from .jobs import Job, Jobs, Model
+from .jobs import Job, Jobs, Model, cache_tokens
+from .probe import features
 
 PENALTIES = ["repetition_penalty", "presence_penalty", "frequency_penalty"]
 # With no tokenizer, an end id must be given. Stop tokens end a reply instead, since there can be several.
 NO_END = {"end_id": -1, "detokenize": False}
+
+
+def open_llm(folder: str, max_seq_len: int, max_batch_size: int, gpus: int, **more: Any) -> Any:
+    return LLM(
+        model=folder,
+        tensor_parallel_size=gpus,
+        max_batch_size=max_batch_size,
+        max_seq_len=max_seq_len,
+        max_num_tokens=max_seq_len + max_batch_size,
+        # A reused block has no context logits, and may have been computed from other rows under the same ids.
+        kv_cache_config=KvCacheConfig(enable_block_reuse=False, max_tokens=cache_tokens(max_seq_len, max_batch_size)),
+        **more,
+    )
+
+
+def route_for_rows() -> Callable[[list[int], torch.Tensor, torch.Tensor | None], Any]:
+    """Makes a prompt of ids, a mask and rows. This registers our model classes, if the release needs them."""
+    if "prompt_embeds" in features():
+        return _with_prompt_embeds
+    from .spliced import with_rows
+
+    return with_rows
+
+
+def _with_prompt_embeds(token_ids: list[int], mask: torch.Tensor, rows: torch.Tensor | None) -> Any:
+    given = {} if rows is None else {"prompt_embeds": rows, "prompt_embeds_mask": mask}
+    return {"prompt_token_ids": token_ids, **given}
 
 
 class LlmApi:
@@ -20,25 +51,16 @@ class LlmApi:
 
     def __init__(self, model: Model, jobs: Jobs) -> None:
         self._jobs = jobs
-        self._llm = LLM(
-            model=model.folder,
-            skip_tokenizer_init=True,
-            dtype=model.dtype,
-            tensor_parallel_size=model.gpus,
-            max_batch_size=model.max_batch_size,
-            max_seq_len=model.max_seq_len,
-            max_num_tokens=model.max_seq_len + model.max_batch_size,
-            # A reused block has no context logits.
-            kv_cache_config=KvCacheConfig(enable_block_reuse=False, max_tokens=model.cache_tokens),
-        )
+        self._with_rows = route_for_rows()
+        sizes = model.max_seq_len, model.max_batch_size, model.gpus
+        self._llm = open_llm(model.folder, *sizes, skip_tokenizer_init=True, dtype=model.dtype)
+        self._check_rows_arrive(json.loads(Path(model.folder, "config.json").read_bytes())["hidden_size"])
         self.settings = PENALTIES if self._applies_penalties() else []
 
     def submit(self, job: Job) -> Any:
-        prompt: dict[str, Any] = {"prompt_token_ids": job.token_ids}
-        if job.rows is not None:
-            mask = torch.zeros(len(job.token_ids), dtype=torch.bool)
-            mask[job.row_positions] = True
-            prompt |= {"prompt_embeds": torch.from_numpy(job.rows), "prompt_embeds_mask": mask}
+        prompt = self._prompt(
+            job.token_ids, job.row_positions, None if job.rows is None else torch.from_numpy(job.rows)
+        )
         parameters = SamplingParams(
             max_tokens=job.max_tokens,
             stop_token_ids=job.stop_ids or None,
@@ -61,12 +83,30 @@ class LlmApi:
     def close(self) -> None:
         self._llm.shutdown()
 
+    def _prompt(self, token_ids: list[int], positions: list[int], rows: torch.Tensor | None) -> Any:
+        mask = torch.zeros(len(token_ids), dtype=torch.bool)
+        mask[positions] = True
+        return self._with_rows(token_ids, mask, rows)
+
+    def _check_rows_arrive(self, hidden_size: int) -> None:
+        """If they were dropped, the model would answer all the same, from the placeholders' ids."""
+
+        def logits(token_id: int, sign: int) -> torch.Tensor:
+            rows = sign * torch.linspace(-0.02, 0.03, hidden_size).repeat(2, 1)
+            parameters = SamplingParams(max_tokens=1, top_k=1, return_generation_logits=True, **NO_END)
+            result = self._llm.generate_async(self._prompt([token_id] * 2, [0, 1], rows), parameters).result()
+            return torch.as_tensor(result.outputs[0].generation_logits).float()
+
+        first, other_ids, other_rows = logits(0, 1), logits(1, 1), logits(0, -1)
+        if (other_rows - first).norm() <= 10 * (other_ids - first).norm():
+            raise RuntimeError("This TensorRT-LLM ignores the embeddings that it is given. Use release 1.3.0 or 1.2.1.")
+
     def _applies_penalties(self) -> bool:
         """Some releases accept penalties and ignore them. Then a huge reward and a huge penalty choose alike."""
 
         def next_token(penalty: float) -> list[int]:
             parameters = SamplingParams(max_tokens=1, top_k=1, frequency_penalty=penalty, **NO_END)
-            return list(self._llm.generate_async({"prompt_token_ids": [0]}, parameters).result().outputs[0].token_ids)
+            return list(self._llm.generate_async(self._prompt([0], [], None), parameters).result().outputs[0].token_ids)
 
         return next_token(-1e4) != next_token(1e4)
 

@@ -5,6 +5,7 @@ import signal
 import socket
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 
 from .jobs import Api, Job, Jobs, Model
@@ -14,16 +15,25 @@ SHUTDOWN_SECONDS = 10
 
 
 def main(descriptor: str) -> None:
+    run(descriptor, _serve)
+
+
+def run(descriptor: str, serve: Callable[[Channel], None]) -> None:
     connection = socket.socket(fileno=int(descriptor))
     # If a rank inherited the socket, the parent would not notice this process die.
     connection.set_inheritable(False)
     channel = Channel(connection)
     try:
-        _serve(channel)
+        serve(channel)
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # A normal exit would wait for TensorRT-LLM's threads. The parent ends the ranks.
     _end_group()
+
+
+def end_soon() -> None:
+    """In case TensorRT-LLM hangs while it shuts down."""
+    threading.Timer(SHUTDOWN_SECONDS, _end_group).start()
 
 
 def _serve(channel: Channel) -> None:
@@ -34,7 +44,7 @@ def _serve(channel: Channel) -> None:
         channel.send(Message("ready", {"settings": api.settings, "steers": api.steers}))
         while True:
             _handle(channel.receive(), api, jobs)
-    threading.Timer(SHUTDOWN_SECONDS, _end_group).start()
+    end_soon()
     with suppress(Exception):  # Nobody is left to tell.
         for job_id in list(jobs.running):
             _handle(Message("cancel", {"id": job_id}), api, jobs)

@@ -3,6 +3,7 @@
 To the worker: `open` first, then `submit`, `cancel`, and `choose`, which answers `logits`.
 From the worker: `ready` first, then `tokens`, `error`, and `logits` at each step of a steered request.
 A vision plan's worker answers `open` with `ready`, and each `run` with a `result`.
+A whole checkpoint's worker answers `rgb`, `prepare` and `reply` with a `result` or an `error`.
 """
 
 import json
