@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 BackendName = Literal["hf", "onnx", "tensorrt", "trtllm"]
 DType = Literal["float32", "float16", "bfloat16"]
-Quantization = Literal["int8", "int8-per-channel", "int4", "fp8"]
+Quantization = Literal["int16", "int8", "int8-per-channel", "int4", "fp8"]
 Aspect = Literal["pad", "crop"]
 
 MIB = 2**20
@@ -54,9 +54,8 @@ class BuildOptions(CheckpointOptions):
     vision_dtype: DType | None = None
     """The dtype of the vision tower and the projector. Default: float32, or what --vision-engine shows."""
     weights: Quantization | None = None
-    """Quantise the language model's weights. int8-per-channel speeds up onnx's batches on CPUs without VNNI; fp8 is
-    for trtllm."""
-    vision_weights: Literal["int8"] | None = None
+    """Quantise the language model's weights. int16 and int8-per-channel are for onnx, and fp8 is for trtllm."""
+    vision_weights: Literal["int16", "int8"] | None = None
     """Quantise the vision tower's weights."""
     max_seq_len: PositiveInt | None = None
     """The most tokens in a prompt and its reply together. Default: 4096, or what the model allows or an image needs."""

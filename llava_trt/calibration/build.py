@@ -46,7 +46,9 @@ def _refuse_what_cannot_be_calibrated(asked: CalibrationOptions, options: BuildO
         raise UserError(
             f"The {options.backend} back end does not quantise, so {flag} cannot apply. Use --backend onnx."
         )
-    if options.weights == "int8-per-channel":
-        raise UserError(f"{flag} rounds weights in blocks, not per channel. Use --weights int8.")
+    if options.weights in ("int16", "int8-per-channel"):
+        raise UserError(
+            f"{flag} rounds weights in blocks of 8 or 4 bits, not to {options.weights}. Use --weights int8."
+        )
     if not (options.weights or asked.max_kl):
         raise UserError("--calibrate needs a size or a budget. Add --weights int8, --weights int4 or --max-kl.")

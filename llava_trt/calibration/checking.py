@@ -1,10 +1,11 @@
 """Runs a plan's decoder on the requests that were held back, and compares it with the original weights."""
 
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from llava_trt.backends.base import BuildSettings, Engine
-from llava_trt.backends.onnx.runner import OnnxRunner
+from llava_trt.backends.onnx.integer import IntegerRunner
 from llava_trt.backends.onnx.session import Cores
 from llava_trt.calibration.margin import estimate
 from llava_trt.calibration.samples import Sample, count_groups
@@ -13,7 +14,7 @@ from llava_trt.dtypes import Array
 from llava_trt.engine.cache import scratch_folder
 from llava_trt.engine.manifest import HeldBack
 from llava_trt.graphs.weight_plan import PlannedWeights
-from llava_trt.graphs.write import write_decoder
+from llava_trt.kernels.weights import write_weights
 from llava_trt.numerics.metrics import kl_divergence
 
 
@@ -26,10 +27,11 @@ def check(
 ) -> HeldBack:
     divergences, changed = [], 0
     with scratch_folder() as folder:
-        runner = _runner(checkpoint, settings, weights, folder)
+        write_weights(checkpoint.weights, folder, "decoder", weights)
+        runner = IntegerRunner(Engine(folder, checkpoint.description, settings, {}, ""), Cores(None), lambda: None)
         try:
             for sample, original in zip(samples, expected, strict=True):
-                logits, _ = runner.prefill(0, 0, sample.embeds, range(len(sample.embeds))[sample.asked])
+                logits = np.concatenate(list(_logits(runner, sample)))
                 divergences.append(kl_divergence(original, logits))
                 changed += bool((original.argmax(-1) != logits.argmax(-1)).any())
         finally:
@@ -48,6 +50,7 @@ def check(
     )
 
 
-def _runner(checkpoint: Checkpoint, settings: BuildSettings, weights: PlannedWeights, folder: Path) -> OnnxRunner:
-    write_decoder(checkpoint, folder, ("fused",), settings.dtype, settings.max_seq_len, weights)
-    return OnnxRunner(Engine(folder, checkpoint.description, settings, {}, ""), Cores(None), lambda: None)
+def _logits(runner: IntegerRunner, sample: Sample) -> Iterator[Array]:
+    for start in range(0, len(sample.embeds), runner.max_chunk):
+        chunk = sample.embeds[start : start + runner.max_chunk]
+        yield runner.prefill(0, start, chunk, range(max(sample.asked.start - start, 0), len(chunk)))[0]

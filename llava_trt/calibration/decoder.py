@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from llava_trt.checkpoint.description import Decoder
+from llava_trt.checkpoint.description import QUICK_GELU_SLOPE, Decoder
 from llava_trt.checkpoint.weights import Weights
-from llava_trt.graphs.layers import QUICK_GELU_SLOPE
 from llava_trt.graphs.rope import rope_tables
 from llava_trt.graphs.weight_plan import modules_of, products
 

@@ -1,7 +1,7 @@
 """Rounds a matrix one input at a time, and lets the inputs still to come make up for each error.
 
 This is GPTQ, in the form that needs one Cholesky factor and no inverse. The grid of each block is fixed first, so that
-the inputs can go in order of importance and blocks still lie as MatMulNBits wants them.
+the inputs can go in order of importance and blocks still lie as the kernels want them.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from llava_trt.backends.hf.precision import input_steps
 from llava_trt.dtypes import Array
 from llava_trt.graphs.quantize import Quantized, Scheme
 
@@ -72,7 +73,7 @@ class Product:
         for inputs, some in zip(
             self._evidence.inputs.split(_TOKENS_AT_ONCE), costs.split(_TOKENS_AT_ONCE), strict=True
         ):
-            steps = _as_input(inputs, scheme).unflatten(1, (-1, scheme.block)).abs().amax(2) / 127
+            steps = input_steps(_as_input(inputs, scheme).unflatten(1, (-1, scheme.block)), scheme)
             total = total + some @ steps.square() / 12
         return total.repeat_interleave(scheme.block)
 

@@ -11,6 +11,7 @@ from pydantic import Field
 from llava_trt.options import Aspect, Frozen
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
+QUICK_GELU_SLOPE = 1.702
 # OneVision leaves a grid alone unless its sides are more than this many times too long.
 SHRINK_ABOVE = 1.1
 _USUAL_MAX_SEQ_LEN = 4096

@@ -69,10 +69,11 @@ def _fastest() -> str:
         return "unknown, without torch"
     import torch
 
+    decoder = "--weights int16 to keep the answers or --weights int8 for more speed."
     if not any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16")):
-        return "--weights int8. This CPU has no bfloat16 instructions, so --vision-dtype bfloat16 would be slow."
+        return f"--vision-weights int16, and {decoder}"
     missing = "" if _version("openvino") else " The first needs: pip install 'llava-trt[openvino]'"
-    return f"--vision-dtype bfloat16 and --weights int8.{missing}"
+    return f"--vision-dtype bfloat16, and {decoder}{missing}"
 
 
 def _engine_backend(name: BackendName) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from llava_trt.engine.plan import BuildPlan, choose_backend, plan_build
 from llava_trt.engine.probe_file import PROBE_FILE
 from llava_trt.engine.publish import check_destination, is_half_replaced, locked, staged
 from llava_trt.errors import UserError, validated
+from llava_trt.graphs.files import INTEGER_PARTS
 from llava_trt.memory import NotEnoughMemoryError, require_memory
 from llava_trt.options import BuildOptions, LoadOptions
 from llava_trt.progress import progress
@@ -85,7 +86,7 @@ def write_engine(plan: BuildPlan, checkpoint: Checkpoint, settings: BuildSetting
         write_newline(folder, checkpoint.weights[NEWLINE])
     (folder / TOKENIZER_FILE).write_text(checkpoint.tokenizer.to_str(), encoding="utf-8")
     return Manifest(
-        format_version=3 if plan.calibration else 1,
+        format_version=4 if INTEGER_PARTS in details else 1,
         calibration=plan.calibration,
         fingerprint=plan.fingerprint,
         source=Source.of(plan.source),

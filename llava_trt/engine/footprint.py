@@ -10,6 +10,7 @@ _BYTES_PER_WEIGHT = {
     "float32": 4,
     "float16": 2,
     "bfloat16": 2,
+    "int16": 2.125,
     "int8": 1.125,
     "int8-per-channel": 1.01,
     "fp8": 1,

@@ -18,8 +18,9 @@ from llava_trt.options import CheckpointOptions, Frozen
 from llava_trt.storage import write_text
 
 MANIFEST_FILE = "llava-trt-engine.json"
-# Version 2 adds `calibration`, and version 3 its margin. Only a calibrated engine is marked so.
-FORMAT_VERSION = 3
+# Version 2 adds `calibration`, and version 3 its margin. In version 4, quantised parts are no longer graphs.
+# An engine that has none of these is marked as version 1.
+FORMAT_VERSION = 4
 _MAX_SIZE = 2**31
 _NOT_SIZES = ("placeholder_id", "resample")
 

@@ -42,8 +42,8 @@ class BuildPlan:
     @property
     def fingerprint(self) -> str:
         parts = [self.source.identity, self._choices(), self.options.language_engine, self.environment]
-        if self.options.vision_weights:  # A tower rounded in blocks still opens, but is slow, so it is built again.
-            parts.append("tower rounded by row")
+        if self.backend == "onnx" and {"weights", "vision_weights"} & self._choices().keys():
+            parts.append("own kernels")  # A quantised graph still opens, but is slower, so it is built again.
         return fingerprint(*parts, *([self.calibration.model_dump()] if self.calibration else []))
 
     def settings(self, description: ModelDescription) -> BuildSettings:

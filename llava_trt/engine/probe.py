@@ -164,7 +164,7 @@ class _Recorder:
         with ExitStack() as conditions:
             if quantized and self.settings.backend == "onnx":
                 conditions.enter_context(
-                    precision.int8_activations(self.model, self.weights, self.settings.vision_weights)
+                    precision.rounded_inputs(self.model, self.weights, self.settings.vision_weights)
                 )
             else:
                 (dtype,) = set(floor_dtypes(dtype)) - {"float32"}

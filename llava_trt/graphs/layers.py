@@ -11,8 +11,6 @@ from llava_trt.dtypes import Array, cast_checked
 from llava_trt.graphs.builder import Graph
 from llava_trt.graphs.rope import rope_tables
 
-QUICK_GELU_SLOPE = 1.702
-
 
 class CachedAttention(ABC):
     """A decoder's attention. Making one declares the graph's cache inputs."""

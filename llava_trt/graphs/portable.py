@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from llava_trt.checkpoint.description import Activation, Decoder
+from llava_trt.checkpoint.description import QUICK_GELU_SLOPE, Activation, Decoder
 from llava_trt.checkpoint.weights import Weights
 from llava_trt.graphs.builder import Graph
-from llava_trt.graphs.layers import QUICK_GELU_SLOPE, CachedAttention, Layers
+from llava_trt.graphs.layers import CachedAttention, Layers
 
 
 class PortableLayers(Layers):

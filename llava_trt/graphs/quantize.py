@@ -1,4 +1,4 @@
-"""Weight quantisation, in the layouts of ONNX Runtime's products."""
+"""Rounds weights to integers, with a scale for each block of a row."""
 
 import functools
 import math
@@ -10,7 +10,8 @@ from llava_trt.dtypes import Array
 
 # Four bits gain from giving up a block's extremes for finer steps. Each block keeps the best of these ranges.
 _INT4_RANGES = (1.0, 0.95, 0.9)
-LEVELLING_EPSILON = 1e-12
+LARGEST_CODE = {8: 127, 16: 4095}
+"""Of weights and inputs alike. A block of 128 products has to add up within 32 bits."""
 _WEIGHTS_AT_ONCE = 2**17  # Few enough to stay in a core's cache.
 
 
@@ -21,16 +22,20 @@ class Scheme:
     rotated: bool
     """Inputs and weights are both rotated, block by block, which leaves their product unchanged.
 
-    The runtime rounds inputs to int8 too, and otherwise one outlier would cost its whole block its precision.
+    Inputs are rounded too, and otherwise one outlier would cost its whole block its precision.
     """
     gains: Array | None = field(default=None, compare=False)
     """What each input is multiplied by first. Only calibration finds these."""
     by_row: bool = False
-    """One scale for each row of weights and one for each token's inputs: coarser, and faster on many tokens."""
-    by_tile: bool = False
-    """All of a tile's inputs share a scale, and the codes are signed: faster still."""
-    levelled: bool = False
-    """Each token's inputs are first brought to the same norm, so that a few large tokens do not set that scale."""
+    """All of a row's blocks share one scale."""
+
+    @property
+    def limits_pairs(self) -> bool:
+        """Whether the sum of two neighbouring inputs has to fit a code too.
+
+        Without VNNI, x86 adds their products in 16 bits. Every CPU rounds so, so that an engine answers alike on all.
+        """
+        return self.bits == 8
 
     @functools.cached_property
     def rotation(self) -> Array:
@@ -46,27 +51,16 @@ class Scheme:
 
 def scheme_for(name: str, inputs: int, kind: str) -> Scheme:
     """For the layer called `name` in a model quantised to `kind`."""
-    if kind == "int8-per-channel":
-        block = math.gcd(inputs, 64)
-        return Scheme(8, block, rotated=block > 1, by_row=True)
     # Attention is a small share of the weights and would be the largest share of int4's error.
     if kind == "int4" and "self_attn" not in name:
         return Scheme(4, 32, rotated=False)
-    block = 32 if inputs % 64 else 64  # The larger decodes about a quarter faster.
-    # A rotation is three operators. What attention puts out has too few outliers to be worth them.
-    plain = "lm_head" in name or (kind == "int8" and "o_proj" in name)
-    return Scheme(8, block, rotated=inputs % block == 0 and not plain)
-
-
-def tower_scheme(outputs: int, inputs: int) -> Scheme:
-    """The layer that narrows is the MLP's second, whose inputs differ most from token to token."""
-    block = math.gcd(inputs, 32)
-    return Scheme(8, block, rotated=block > 1, by_row=True, by_tile=True, levelled=outputs < inputs)
+    block = max(math.gcd(inputs, 128), 32)  # Each block costs a rescaling, so larger ones are faster.
+    return Scheme(16 if kind == "int16" else 8, block, rotated=True, by_row=kind == "int8-per-channel")
 
 
 @dataclass(frozen=True)
 class Quantized:
-    codes: Array  # [outputs, blocks, block] uint8
+    codes: Array  # [outputs, blocks, block] uint8, or int16 for 16 bits
     scales: Array  # [outputs, blocks] float32
     zeros: Array  # [outputs, blocks] uint8, the code that means 0
 
@@ -74,37 +68,29 @@ class Quantized:
 def quantize(weight: Array, scheme: Scheme) -> Quantized:
     """`weight` is [outputs, inputs]. A block that is not finite gets a scale that is not."""
     shape = (len(weight), -(-weight.shape[1] // scheme.block))
-    result = Quantized(
-        np.empty((*shape, scheme.block), np.uint8), np.empty(shape, np.float32), np.empty(shape, np.uint8)
-    )
-    step, rounded = max(_WEIGHTS_AT_ONCE // weight.shape[1], 1), _round_int8 if scheme.bits == 8 else _round_int4
+    codes = np.empty((*shape, scheme.block), np.int16 if scheme.bits == 16 else np.uint8)
+    result = Quantized(codes, np.empty(shape, np.float32), np.empty(shape, np.uint8))
+    step = max(_WEIGHTS_AT_ONCE // weight.shape[1], 1)
     for start in range(0, len(weight), step):
         rows = weight[start : start + step].astype(np.float32)
         if spare := -weight.shape[1] % scheme.block:
             rows = np.pad(rows, ((0, 0), (0, spare)))
         with np.errstate(invalid="ignore"):
-            rows = scheme.rotate(rows)
-            parts = _round_rows(rows, scheme) if scheme.by_row else rounded(rows.reshape(-1, scheme.block))
+            blocks = scheme.rotate(rows).reshape(len(rows), -1, scheme.block)
+            parts = _round_int4(blocks.reshape(-1, scheme.block)) if scheme.bits == 4 else _round_evenly(blocks, scheme)
             for whole, part in zip((result.codes, result.scales, result.zeros), parts, strict=True):
                 whole[start : start + step].reshape(part.shape)[...] = part
     return result
 
 
-def _round_int8(blocks: Array) -> tuple[Array, Array, Array]:
-    scales = np.abs(blocks).max(1) / np.float32(127)
-    blocks /= _nonzero(scales)[:, None]
+def _round_evenly(blocks: Array, scheme: Scheme) -> tuple[Array, Array, Array]:
+    scales = np.abs(blocks).max(2) / np.float32(LARGEST_CODE[scheme.bits])
+    if scheme.by_row:
+        scales[:] = scales.max(1, keepdims=True)
+    blocks /= _nonzero(scales)[..., None]
     np.rint(blocks, out=blocks)
-    blocks += 128
-    return blocks, scales, np.full(len(scales), 128)
-
-
-def _round_rows(rows: Array, scheme: Scheme) -> tuple[Array, Array, Array]:
-    largest, blocks = np.abs(rows).max(1), rows.shape[1] // scheme.block
-    if scheme.by_tile:
-        # Without VNNI, x86 adds the products of two neighbouring signed codes in 16 bits, which saturates past 128.
-        largest = np.maximum(largest, np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(1))
-    scales = largest / np.float32(127)
-    return np.rint(rows / _nonzero(scales)[:, None]) + 128, scales.repeat(blocks), np.full(len(rows) * blocks, 128)
+    blocks += (zero := 128 if scheme.bits == 8 else 0)
+    return blocks, scales, np.full(scales.shape, zero)
 
 
 def _round_int4(blocks: Array) -> tuple[Array, Array, Array]:

@@ -23,7 +23,7 @@ def test_doctor_prints_the_fix_as_it_is(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("has", "start"), [(True, "--vision-dtype bfloat16"), (False, "--weights int8. This CPU has no")]
+    ("has", "start"), [(True, "--vision-dtype bfloat16"), (False, "--vision-weights int16")]
 )
 def test_doctor_names_the_fastest_flags_for_the_cpu(cli, monkeypatch, has, start):
     monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"avx512_bf16": has})

@@ -18,6 +18,11 @@ def fill(engine, values=weight):
             if (place := {entry.key: entry.value for entry in tensor.external_data}) and "rope" not in tensor.name:
                 names = tensor.name.split("+")  # In this model, joined weights are of one size.
                 parts = [values(name, math.prod(tensor.dims) // len(names)) for name in names]
+                if tensor.name.endswith(".codes"):  # Too small to saturate on any CPU.
+                    unsigned = tensor.data_type == onnx.TensorProto.UINT8
+                    parts = [(part * 100 + 128 * unsigned).astype(int).astype(np.uint8) for part in parts]
+                elif tensor.name.endswith(".scales"):
+                    parts = [abs(part) / 25 for part in parts]
                 overwrite(engine / place["location"], int(place["offset"]), np.concatenate(parts))
     table = engine / "embeddings.safetensors"
     start = 8 + int.from_bytes(table.read_bytes()[:8], "little")

@@ -37,6 +37,13 @@ def test_an_engines_checksums_still_tell_whether_it_is_whole(cli):
     assert cli(*asking).json["token_ids"] == [182, 11, 197, 214, 186, 197]
 
 
+def test_quantised_graphs_give_the_tokens_that_they_gave(cli):
+    """The sample's probe and checksums were taken out, as they are those of other weights."""
+    fill(Path("quantised"))
+    asking = ("generate", "quantised", "--prompt", "what", "--image", "0.png", "--max-new-tokens", 5, "--json")
+    assert cli(*asking).json["token_ids"] == [93, 195, 322, 109, 346]
+
+
 def test_a_calibrated_engines_manifest_keeps_every_field():
     stored = json.loads(shutil.copy("calibrated-manifest.json", Path(MANIFEST_FILE)).read_bytes())
     for name, size in stored["files"].items():

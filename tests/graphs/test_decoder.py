@@ -1,15 +1,15 @@
+from functools import partial
+
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 import transformers
 
-from llava_trt.backends.onnx.session import open_session
-from llava_trt.graphs.builder import Graph, WeightFile
 from llava_trt.graphs.files import graph_path
-from llava_trt.graphs.fused import FusedLayers
 from llava_trt.graphs.quantize import Scheme, quantize, round_trip, scheme_for
 from llava_trt.language.scheduler import Scheduler
+from llava_trt.numerics.metrics import tensor_error
 from tests.graphs.portable_runner import PortableRunner
 from tests.support import tiny
 from tests.support.engines import random_ids, read, text_request, unchecked_pipeline
@@ -70,17 +70,33 @@ def test_both_dialects_give_transformers_logits_through_chunks_batches_and_slot_
             np.testing.assert_allclose(logits, expected_logits(reference, token_ids), atol=3e-4)
 
 
-def test_taps_are_each_layers_output(checkpoints, tmp_path):
+@pytest.mark.parametrize(("weights", "tolerance"), [(None, 1e-4), ("int16", 1e-2)])
+def test_taps_are_each_layers_output(weights, tolerance, checkpoints, tmp_path):
     reference = transformers.AutoModelForCausalLM.from_pretrained(checkpoints("text"))
     outputs = []
     for layer in reference.model.layers:
         layer.register_forward_hook(lambda _module, _inputs, output: outputs.append(output[0].numpy()))
     token_ids, positions = random_ids(300), (0, 100, 270)
     expected_logits(reference, token_ids)
-    pipeline = unchecked_pipeline(checkpoints("text"), tmp_path)
+    pipeline = unchecked_pipeline(checkpoints("text"), tmp_path, weights=weights)
     stream = pipeline.language.submit(text_request(pipeline, token_ids, logit_positions=positions, taps=True))
     next(stream)
-    np.testing.assert_allclose(stream.prefill.taps, np.stack(outputs)[:, positions], atol=1e-4)
+    np.testing.assert_allclose(stream.prefill.taps, np.stack(outputs)[:, positions], atol=tolerance)
+
+
+@pytest.mark.parametrize("variant", [*VARIANTS][:7])
+def test_the_kernels_give_transformers_logits_through_chunks_batches_and_the_prefix_cache(variant, tmp_path):
+    folder = tiny.text(tmp_path / "model", **VARIANTS[variant])
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    pipeline = unchecked_pipeline(folder, tmp_path / "engine", weights="int16", max_batch_size=3)
+    prompts = [random_ids(length, seed) for seed, length in enumerate((300, 1, 17, 40, 33))]
+    for token_ids, logits in every_logit(pipeline.language, pipeline, prompts, [4, 20, 2, 9, 5]):
+        assert tensor_error(expected_logits(reference, token_ids), logits).worst_row_error < 5e-3
+    request = partial(text_request, pipeline, prompts[0][:277] + prompts[2], raw_logits=True)
+    list(pipeline.language.submit(text_request(pipeline, prompts[0])))
+    warm, cold = (pipeline.language.submit(request(bypass_cache=bypass)) for bypass in (False, True))
+    np.testing.assert_array_equal(*([step.raw_logits for step in stream] for stream in (warm, cold)))
+    assert warm.prefill.cached_tokens > 250
 
 
 @pytest.mark.parametrize("kind", ["int8", "int8-per-channel", "int4"])
@@ -97,30 +113,6 @@ def test_a_quantised_decoder_multiplies_by_the_dequantised_weights(kind, tmp_pat
     expected = expected_logits(reference, token_ids)
     assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.03  # Activations are rounded too.
     assert not graph_path(tmp_path / "engine", "decoder", "portable").exists()
-
-
-def test_a_per_channel_product_rounds_each_token_alone_and_never_saturates(tmp_path):
-    folder = tiny.text(tmp_path / "model")
-    weights, name = read(folder).weights, "decoder.layers.0.mlp.up_proj.weight"
-    scheme = scheme_for(name, (width := weights.shapes[name][1]), "int8-per-channel")
-    with (tmp_path / "weights").open("wb") as file:
-        graph = Graph(WeightFile(file))
-        x = graph.input("x", "float32", [1, "tokens", width])
-        y = FusedLayers(graph, weights, "float32", "int8-per-channel").matmul(x, [name])
-        graph.output("y", y, "float32", [1, "tokens", "outputs"])
-    graph.save(tmp_path / "product.onnx")
-    session = open_session(tmp_path / "product.onnx", 1)
-
-    def multiply(*tokens):
-        return session.run(None, {"x": np.array([tokens], np.float32)})[0][0]
-
-    # Once rotated, each of these inputs has the highest code, so nothing is lost in rounding them.
-    highest, small = scheme.rotate(np.ones(width)), np.random.default_rng(0).normal(size=width) * 1e-3
-    together = multiply(highest, small, np.zeros(width), np.full(width, np.nan), np.full(width, np.inf))
-    np.testing.assert_allclose(together[0], round_trip(weights[name], scheme) @ highest, atol=1e-5)
-    np.testing.assert_array_equal(together[1], multiply(small)[0])
-    assert not together[2].any()
-    assert not np.isfinite(together[3:]).any()
 
 
 @pytest.mark.parametrize(

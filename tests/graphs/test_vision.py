@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -5,10 +7,10 @@ import torch
 import transformers
 
 from llava_trt.graphs.files import graph_path
-from llava_trt.graphs.quantize import quantize, round_trip, tower_scheme
 from llava_trt.graphs.write import write_vision
+from llava_trt.numerics.metrics import tensor_error
 from tests.support import tiny
-from tests.support.engines import read
+from tests.support.engines import read, unchecked_pipeline
 
 PIXELS = np.random.default_rng(0).normal(size=(3, 3, 32, 32)).astype(np.float32)
 VARIANTS = {
@@ -42,19 +44,13 @@ def test_both_dialects_give_transformers_image_embeddings(variant, tmp_path):
         np.testing.assert_allclose(image_embeds(tmp_path, dialect), torch.cat(features.pooler_output), atol=5e-5)
 
 
-@pytest.mark.parametrize("inputs", [33, 48, 768])
-def test_neighbouring_codes_of_a_tower_cannot_saturate_16_bits(inputs):
-    weight = np.abs(np.random.default_rng(0).normal(size=(64, inputs))).astype(np.float32)
-    scheme = tower_scheme(*weight.shape)
-    codes = quantize(weight, scheme).codes.reshape(weight.shape).astype(int) - 128
-    assert 120 * 255 < np.abs(255 * (codes[:, :-1:2] + codes[:, 1::2])).max() < 2**15
-    assert np.linalg.norm(round_trip(weight, scheme) - weight) < 0.02 * np.linalg.norm(weight)
-
-
-def test_an_int8_tower_is_rounded_but_close(checkpoints, tmp_path):
-    folders = {kind: tmp_path / str(kind) for kind in (None, "int8")}
-    for kind, folder in folders.items():
-        folder.mkdir()
-        write_vision(read(checkpoints("idefics3")), folder, ["fused"], "float32", kind)
-    exact, rounded = (image_embeds(folder, "fused") for folder in folders.values())
-    assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.03
+@pytest.mark.parametrize("variant", [*VARIANTS, "heads of 24"])
+def test_an_integer_tower_gives_the_graphs_features_and_taps(variant, tmp_path):
+    odd = partial(tiny.llava, vision={"hidden_size": 48, "num_attention_heads": 2, "intermediate_size": 72})
+    folder = VARIANTS.get(variant, odd)(tmp_path / "model")
+    exact, *rounded = (
+        unchecked_pipeline(folder, tmp_path / str(kind), vision_weights=kind).vision for kind in (None, "int16", "int8")
+    )
+    for tower, least, most in zip(rounded, (1e-5, 1e-3), (1e-3, 0.03), strict=True):
+        assert least < tensor_error(exact(PIXELS), tower(PIXELS)).relative < most
+        assert least < tensor_error(exact.taps(PIXELS), tower.taps(PIXELS)).relative < most

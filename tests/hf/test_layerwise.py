@@ -59,7 +59,7 @@ def test_its_noise_floors_are_the_plain_reference_s(checkpoints, tmp_path, monke
             rough = logits(model)
         exact = logits(model)
         precision.dequantize(module, "int8", None)
-        with precision.int8_activations(module, "int8", None):
+        with precision.rounded_inputs(module, "int8", None):
             return rough, exact, logits(model)
 
     plain, layerwise = map(floors, both_ways(halved(checkpoints("llava"), tmp_path / "m", torch.float16), monkeypatch))

@@ -13,7 +13,7 @@ from llava_trt.backends.hf.anatomy import Anatomy, weights_of
 from llava_trt.backends.hf.families import VisionFamily, family_of
 from llava_trt.backends.hf.layerwise import casting_as_they_run, is_narrow, round_afresh, written_by
 from llava_trt.backends.hf.runtime import to_numpy
-from llava_trt.graphs.quantize import LEVELLING_EPSILON, Quantized, Scheme, quantize, scheme_for, tower_scheme
+from llava_trt.graphs.quantize import LARGEST_CODE, Quantized, Scheme, quantize, scheme_for
 from llava_trt.graphs.weight_plan import HEAD_PRODUCT, PlannedWeights, modules_of, product_of
 from llava_trt.memory import require_memory
 from llava_trt.options import Quantization
@@ -40,9 +40,7 @@ def _quantized_linears(
             if not (kind and (matrix := _matrix_name(module))):
                 continue
             if not isinstance(kind, PlannedWeights):
-                outputs, inputs = getattr(module, matrix).shape
-                scheme = tower_scheme(outputs, inputs) if prefix == "tower" else scheme_for(name, inputs, kind)
-                yield module, scheme, None
+                yield module, scheme_for(name, getattr(module, matrix).shape[1], kind), None
                 continue
             scheme, joined = kind.load(product := product_of(name))
             start = sum(len(modules[other].weight) for other in takewhile(name.__ne__, modules_of(product)))
@@ -81,34 +79,31 @@ def write_restored(quantized: Quantized, scheme: Scheme, target: torch.Tensor) -
 
 
 @contextmanager
-def int8_activations(model: Any, weights: Rounding, vision_weights: Quantization | None) -> Iterator[None]:
-    """Round each quantised layer's input to int8, as ONNX Runtime does."""
+def rounded_inputs(model: Any, weights: Rounding, vision_weights: Quantization | None) -> Iterator[None]:
+    """Round each quantised layer's input, as our kernels do."""
     with ExitStack() as hooks:
         for linear, scheme, _ in _quantized_linears(model, weights, vision_weights):
-            rounding = _round_tile if scheme.by_tile else _round_input
-            hooks.enter_context(linear.register_forward_pre_hook(partial(rounding, scheme)))
+            hooks.enter_context(linear.register_forward_pre_hook(partial(_round_input, scheme)))
         yield
 
 
-def _round_tile(scheme: Scheme, _layer: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+def input_steps(blocks: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    """What each block of inputs is rounded to multiples of."""
+    largest = blocks.abs().amax(-1)
+    if scheme.limits_pairs:
+        largest = largest.maximum((blocks[..., ::2] + blocks[..., 1::2]).abs().amax(-1))
+    return largest / LARGEST_CODE[max(scheme.bits, 8)]
+
+
+def _round_input(scheme: Scheme, _layer: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
     values, *others = inputs
-    rotation = torch.from_numpy(scheme.rotation).to(values.device)
-    norms = (values.float().square().mean(-1, keepdim=True) + LEVELLING_EPSILON).sqrt() if scheme.levelled else 1.0
-    blocks = (values.float() / norms).unflatten(-1, (-1, scheme.block)) @ rotation
-    step = ((blocks.max().clamp(min=0) - blocks.min().clamp(max=0)) / 255).clamp(min=torch.finfo(torch.float32).tiny)
-    return (((blocks / step).round() * step @ rotation).flatten(-2) * norms).to(values.dtype), *others
-
-
-def _round_input(scheme: Scheme, _layer: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-    [values] = inputs
     width = values.shape[-1]
     rotation = torch.from_numpy(scheme.rotation).to(values.device)
     gains = torch.as_tensor(1.0 if scheme.gains is None else scheme.gains, device=values.device)
     padded = torch.nn.functional.pad(values.float() * gains, (0, -width % scheme.block))
     blocks = padded.unflatten(-1, (-1, scheme.block)) @ rotation
-    largest = blocks.abs().amax(dim=(-2, -1) if scheme.by_row else -1, keepdim=True)
-    step = (largest / 127).clamp(min=torch.finfo(torch.float32).tiny)
-    return (((blocks / step).round() * step @ rotation).flatten(-2)[..., :width] / gains).to(values.dtype)
+    step = input_steps(blocks, scheme)[..., None].clamp(min=torch.finfo(torch.float32).tiny)
+    return (((blocks / step).round() * step @ rotation).flatten(-2)[..., :width] / gains).to(values.dtype), *others
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Builds and opens ONNX Runtime engines."""
+"""Builds and opens CPU engines. Graphs run on ONNX Runtime, and quantised parts on our own kernels."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -8,12 +8,16 @@ from llava_trt import stages
 from llava_trt.backends.base import BuildSettings, Engine, Runtime, refuse_options
 from llava_trt.checkpoint.reader import Checkpoint
 from llava_trt.errors import UserError
+from llava_trt.graphs.files import INTEGER_PARTS, Dialect, Part
 from llava_trt.graphs.weight_plan import PlannedWeights
+from llava_trt.kernels.weights import write_weights
+from llava_trt.language.runner import Runner
 from llava_trt.language.scheduler import Scheduler
 from llava_trt.memory import require_memory
 from llava_trt.options import BuildOptions, DType, LoadOptions
 
 DEFAULT_DTYPE: DType = "float32"
+_DIALECTS: tuple[Dialect, ...] = ("fused", "portable")
 
 
 def cannot_run(options: BuildOptions) -> str | None:
@@ -29,7 +33,7 @@ def check_build(options: BuildOptions) -> None:
         from llava_trt.backends.onnx.bfloat16_tower import import_openvino
 
         if options.vision_weights:
-            raise UserError("A tower is either bfloat16 or int8. Leave out --vision-dtype or --vision-weights.")
+            raise UserError("A tower is either bfloat16 or quantised. Leave out --vision-dtype or --vision-weights.")
         import_openvino()
     if options.weights == "fp8":
         raise UserError("The onnx back end cannot run fp8 weights. Use int8 or int4.")
@@ -46,15 +50,20 @@ def build(
     folder: Path,
     rounded: PlannedWeights | None = None,
 ) -> dict[str, Any]:
-    from llava_trt.graphs.write import write_decoder, write_vision
+    from llava_trt.graphs.write import write_decoder, write_projector, write_tower
 
-    if settings.vision_dtype == "bfloat16":
-        write_vision(checkpoint, folder, ("fused", "portable"), "float32", tapped="portable")
-    else:
-        write_vision(checkpoint, folder, ("fused", "portable"), settings.vision_dtype, settings.vision_weights)
-    weights = rounded or settings.weights
-    write_decoder(checkpoint, folder, ("fused", "portable"), settings.dtype, settings.max_seq_len, weights)
-    return {}
+    kinds: dict[Part, Any] = {"vision": settings.vision_weights, "decoder": rounded or settings.weights}
+    if checkpoint.description.vision:
+        narrowed = settings.vision_dtype == "bfloat16"
+        stored = "float32" if narrowed else settings.vision_dtype
+        if not kinds["vision"]:
+            write_tower(checkpoint, folder, _DIALECTS, stored, "portable" if narrowed else "fused")
+        write_projector(checkpoint, folder, _DIALECTS, stored)
+    if not kinds["decoder"]:
+        write_decoder(checkpoint, folder, _DIALECTS, settings.dtype, settings.max_seq_len)
+    for part in (parts := [part for part, kind in kinds.items() if kind]):
+        write_weights(checkpoint.weights, folder, part, kinds[part])
+    return {INTEGER_PARTS: parts} if parts else {}
 
 
 def open(engine: Engine, embed: stages.Embedder, options: LoadOptions) -> Runtime:
@@ -67,15 +76,21 @@ def open(engine: Engine, embed: stages.Embedder, options: LoadOptions) -> Runtim
     fix = "Build it with --weights int8 or int4, or use a machine with more."
     require_memory(needed := loaded_bytes(engine.folder, engine.settings), "This engine", fix)
     cores = Cores(options.threads)
-    if bfloat16 := engine.settings.vision_dtype == "bfloat16":
+    if engine.settings.vision_dtype == "bfloat16":
         warn_if_slow()
-    tower, projector = Tower(engine.folder, cores, bfloat16), Projector(engine.folder, cores)
+    tower, projector = Tower(engine, cores), Projector(engine.folder, cores)
 
     def close_vision() -> None:
         tower.close()
         projector.close()
 
-    runner = OnnxRunner(engine, cores, close_vision, needed)
+    runner: Runner
+    if "decoder" in engine.details.get(INTEGER_PARTS, ()):
+        from llava_trt.backends.onnx.integer import IntegerRunner
+
+        runner = IntegerRunner(engine, cores, close_vision)
+    else:
+        runner = OnnxRunner(engine, cores, close_vision, needed)
     language = Scheduler(runner, embed, engine.prefix_cache_bytes(options, "float32"), cores.turn)
     return Runtime(tower, projector, language)
 

@@ -53,9 +53,12 @@ class Bfloat16Session(Session):
             return model(inputs)[output]
 
     def _open(self, path: Path, threads: int) -> Any:
-        core = import_openvino().Core()
-        model = core.read_model(path)
+        model = import_openvino().Core().read_model(path)
         model.reshape([1, *model.input().partial_shape.get_max_shape()[1:]])  # A fixed shape gets faster kernels.
-        settings = {"INFERENCE_PRECISION_HINT": "bf16", "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
-        # Otherwise each thread gets an equal share, and all wait for the busiest core.
-        return core.compile_model(model, "CPU", settings | {"TBB_PARTITIONER": "AUTO"})
+        return compile_narrowed(model, threads)
+
+
+def compile_narrowed(model: Any, threads: int) -> Any:
+    settings = {"INFERENCE_PRECISION_HINT": "bf16", "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+    # Otherwise each thread gets an equal share, and all wait for the busiest core.
+    return import_openvino().Core().compile_model(model, "CPU", settings | {"TBB_PARTITIONER": "AUTO"})

@@ -19,7 +19,7 @@ from llava_trt.memory import available_memory
 _NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, which Python names only from 3.13 on.
 
 
-def _untouched_zeros(shape: tuple[int, ...]) -> Array:
+def untouched_zeros(shape: tuple[int, ...]) -> Array:
     """float32 zeros that take memory page by page, as they are written.
 
     NumPy would ask for huge pages, so that one token in each head's cache would commit all of it.
@@ -62,7 +62,7 @@ class OnnxRunner:
             taps: Session(graph_path(engine.folder, "decoder", "fused", taps), cores) for taps in (False, True)
         }
         # [keys and values of each layer, slots, kv heads, positions, head_dim]
-        self._cache = _untouched_zeros(
+        self._cache = untouched_zeros(
             (
                 2 * decoder.layers,
                 self.limits.max_batch_size,

@@ -86,7 +86,7 @@ class Session:
                 ) from error
 
 
-def open_session(path: Path, threads: int, pack_in_parallel: bool = False) -> Any:
+def open_session(path: Path | bytes, threads: int, pack_in_parallel: bool = False) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4

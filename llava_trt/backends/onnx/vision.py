@@ -5,21 +5,27 @@ from pathlib import Path
 
 import numpy as np
 
+from llava_trt.backends.base import Engine
 from llava_trt.backends.onnx.bfloat16_tower import Bfloat16Session
 from llava_trt.backends.onnx.session import Cores, Session
 from llava_trt.dtypes import Array
-from llava_trt.graphs.files import graph_path
+from llava_trt.graphs.files import INTEGER_PARTS, graph_path
 
 
 class Tower:
     """Runs a tile at a time: a CPU gains nothing from more, and others get their turn between tiles."""
 
-    def __init__(self, folder: Path, cores: Cores, bfloat16: bool = False) -> None:
+    def __init__(self, engine: Engine, cores: Cores) -> None:
+        folder, vision, bfloat16 = engine.folder, engine.description.vision, engine.settings.vision_dtype == "bfloat16"
         session = Bfloat16Session if bfloat16 else Session
         self._plain, self._tapped = (
             session(graph_path(folder, "vision", "portable" if bfloat16 else "fused", taps), cores)
             for taps in (False, True)
         )
+        if vision and "vision" in engine.details.get(INTEGER_PARTS, ()):
+            from llava_trt.backends.onnx.integer import IntegerTowerSession
+
+            self._plain = self._tapped = IntegerTowerSession(folder, vision.tower, cores)
         # Several images' tiles would otherwise queue for the cores together, all ahead of the next decode step.
         self._one_tile = threading.Lock()
 

@@ -49,8 +49,8 @@ def cannot_run(options: BuildOptions) -> str | None:
 
 def check_build(options: BuildOptions) -> None:
     refuse_options(options, NAME, "vision_weights")
-    if options.weights == "int8-per-channel":
-        raise UserError("--weights int8-per-channel is for onnx. On trtllm, use int8, which has one scale a channel.")
+    if options.weights in ("int16", "int8-per-channel"):
+        raise UserError(f"--weights {options.weights} is for onnx. On trtllm, use int8, which has one scale a channel.")
     if options.weights and options.dtype == "float32":
         raise UserError("TensorRT-LLM quantises only 16-bit models. Leave out --weights, or use --dtype float16.")
     # TensorRT-LLM builds on the GPU that will run the engine.

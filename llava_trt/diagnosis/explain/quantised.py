@@ -29,7 +29,7 @@ def explain_quantising(study: Study, data: str, options: DiagnoseOptions) -> boo
     own = study.pipeline.source.identity == study.reference.source.identity and not study.pipeline.has_callers_code
     if not (drifts and own and manifest.self_check.status == "passed"):
         return False
-    bits = "4 and 8" if manifest.settings.weights == "int4" else "8"
+    bits = {"int4": "4 and 8", "int16": "13"}.get(manifest.settings.weights, "8")
     found.reasons["language"] = f"Its weights were rounded to {bits} bits."
     if evidence := _costliest(study, manifest):
         found.add("language", "costliest layers", evidence, error=1, decisive=False)

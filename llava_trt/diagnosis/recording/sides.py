@@ -101,7 +101,7 @@ class Holder:
 
 
 def _yet_to_take(model: Model) -> int:
-    """An onnx engine loads its graphs on first use, and the ones that show its layers hold a second copy."""
+    """An onnx engine loads its weights on first use, and the graphs that show its layers hold a second copy."""
     return 2 * loaded_bytes(model.folder, model.settings) if model.backend == "onnx" else 0
 
 

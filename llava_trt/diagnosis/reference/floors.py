@@ -161,7 +161,7 @@ class Floors:
 
 @contextmanager
 def _rounding_activations(model: Model) -> Iterator[Model]:
-    from llava_trt.backends.hf.precision import int8_activations
+    from llava_trt.backends.hf.precision import rounded_inputs
 
-    with int8_activations(torch_model(model), "int4", None):
+    with rounded_inputs(torch_model(model), "int4", None):
         yield model
