@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 import numpy as np
-import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from llava_trt.backends.onnx.bfloat16_tower import has_bfloat16, import_openvino
+from llava_trt.backends.onnx.bfloat16_tower import compile_narrowed, has_bfloat16, import_openvino
+from llava_trt.backends.onnx.session import open_session
 from llava_trt.engine.model import Model
 
 _SIDE = 1440  # A power of two would make rows collide in the caches.
@@ -41,35 +41,29 @@ class Ceilings:
         node = helper.make_node("MatMul", ["x", "w"], ["y"])
         graph = helper.make_graph([node], "product", *ends, [numpy_helper.from_array(matrix, "w")])
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        session = open_session(model.SerializeToString(), threads)
         products = {"float32": lambda: session.run(None, {"x": matrix})}
         if find_spec("openvino") and has_bfloat16():
-            core = import_openvino().Core()
-            settings = {
-                "INFERENCE_PRECISION_HINT": "bf16",
-                "INFERENCE_NUM_THREADS": threads,
-                "ENABLE_CPU_PINNING": False,
-            }
-            narrow = core.compile_model(core.read_model(model.SerializeToString()), "CPU", settings)
+            narrow = compile_narrowed(import_openvino().Core().read_model(model.SerializeToString()), threads)
             products["bfloat16"] = lambda: narrow(matrix, share_outputs=True)
         flops = {dtype: 2 * _SIDE**3 / _best_seconds(product) for dtype, product in products.items()}
         parts = np.array_split(np.ones(_READ_BYTES // 4, np.int32), threads)
         with ThreadPoolExecutor(threads) as pool:
             return cls(flops, _READ_BYTES / _best_seconds(lambda: list(pool.map(np.max, parts))))
 
-    def prompts_per_second(self, model: Model, tiles: float, new_positions: float) -> float:
-        """If every matrix product ran at full rate, and the weights were read once."""
+    def prompts_per_second(self, model: Model, tiles: float, new_positions: float) -> float | None:
+        """If every matrix product ran at full rate, and the weights were read once. Integers' rate is not measured."""
         decoder, vision = model.description.decoder, model.description.vision
         attention = 2 * decoder.head_dim * (decoder.heads + decoder.kv_heads)
         flops = 2 * new_positions * decoder.layers * decoder.hidden_size * (attention + 3 * decoder.mlp_size)
+        settings = model.manifest.settings
+        if settings.weights or settings.vision_weights:
+            return None
         seconds = flops / self.flops["float32"]
         if vision:
             tower = vision.tower
             per_token = tower.hidden_size * (4 * tower.hidden_size + 2 * tower.mlp_size + 2 * tower.tokens)
-            rate = self.flops[model.manifest.settings.vision_dtype]
+            rate = self.flops[settings.vision_dtype]
             seconds += 2 * tiles * tower.layers * tower.tokens * per_token / rate
         return min(1 / seconds if seconds else math.inf, self.tokens_per_second(model, 1))
 

@@ -13,7 +13,9 @@ from mmbench_speed import processed
 from PIL import Image
 
 import llava_trt
-from llava_trt.prompt.conversation import Conversation
+from llava_trt.language.request import LanguageRequest
+from llava_trt.language.sampling import Sampling
+from llava_trt.prompt.conversation import Conversation, Prompt
 
 Name = TypeVar("Name")
 _seeds = itertools.count()
@@ -74,6 +76,12 @@ class Ours:
             next(readers[index])
             timings[index].token_times.append(time.perf_counter() - started)
         return timings
+
+    def continue_ids(self, token_ids: Sequence[int], new_tokens: int, cached: bool) -> list[int]:
+        pipeline, prompt = self.model.pipeline, Prompt(tuple(token_ids))
+        sampling = Sampling(max_new_tokens=new_tokens)
+        request = LanguageRequest(prompt, pipeline.embed(token_ids), sampling, bypass_cache=not cached)
+        return list(pipeline.submit(request).result().token_ids)
 
     def first_logits(self, conversation: Conversation) -> np.ndarray:
         """Past the caches, which would spare a timed run these images."""

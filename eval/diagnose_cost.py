@@ -23,7 +23,6 @@ from llama_server import llama_server
 from mmbench_speed import measure
 
 import llava_trt
-from llava_trt.cores import usable_cores
 
 TARGETS = {"healthy": 1.3, "llama-server": 2.0}
 ONNX = {"backend": "onnx", "tiling": False, "max_seq_len": 1024}
@@ -63,7 +62,7 @@ def subject(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
         in_fresh_process(build)
         yield MODEL, ONNX
         return
-    with llama_server(str(gguf("f16")), str(ONE_TILE / "llama-server"), str(gguf("mmproj")), usable_cores()) as url:
+    with llama_server(ONE_TILE, gguf("f16"), gguf("mmproj")) as url:
         yield url, SERVER
 
 

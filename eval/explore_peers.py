@@ -29,8 +29,7 @@ SERVERS = ("vllm", "llama-server", "transformers", "mlx-vlm", "llava-trt")
 def serving(name: str, folder: Path, threads: int) -> Iterator[tuple[str, dict[str, Any], Path | str]]:
     """Yield the URL, the options that `diagnose` needs for it, and its checkpoint."""
     if name == "llama-server":
-        files = map(str, (gguf("f16"), STOCK / "llama-server", gguf("mmproj")))
-        with llama_server(*files, threads, ("-np", "4", "-c", "16384")) as url:
+        with llama_server(STOCK, gguf("f16"), gguf("mmproj"), ("-np", 4, "-c", 16384), threads) as url:
             yield url, {}, real_servers.MODEL
         return
     checkpoint = real_servers.one_tile_copy(folder / "checkpoint")

@@ -1,7 +1,7 @@
 """Finds each side's fastest setting on this machine by trial, and how far that setting is from transformers."""
 
 import argparse
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from importlib.util import find_spec
@@ -21,7 +21,12 @@ from llava_trt.requests.benchmarks.prompts import to_conversation
 
 QUESTION = "Describe this picture in detail."
 MAX_KL = 1e-3
-TOWERS = {"float32": {}, "int8": {"vision_weights": "int8"}, "bfloat16": {"vision_dtype": "bfloat16"}}
+SETTINGS = {
+    "float32": {},
+    "int16": {"weights": "int16", "vision_weights": "int16"},
+    "int16 with an int8 tower": {"weights": "int16", "vision_weights": "int8"},
+    "int16 with a bfloat16 tower": {"weights": "int16", "vision_dtype": "bfloat16"},
+}
 
 
 def first_token_rate(side: Contestant) -> float:
@@ -44,10 +49,8 @@ class Fastest:
         prompts = [to_conversation(question.rows[0], self.style) for question in questions]
         self._logits = cache(lambda side: np.stack([side.first_logits(prompt) for prompt in prompts]))
 
-    def kl(self, side: Contestant) -> float | None:
-        """The first token's mean KL from float32 transformers. A caller's own llama-server may take no images."""
-        if isinstance(side, LlamaServer) and self.arguments.llama_f16:
-            return None
+    def kl(self, side: Contestant) -> float:
+        """The first token's mean KL from float32 transformers."""
         return float(kl_divergence(self._logits(self._transformers("float32")), self._logits(side)).mean())
 
     def _best(self, what: str, settings: Iterable[str], rate: Callable[[str], float]) -> str:
@@ -59,10 +62,10 @@ class Fastest:
 
     @cached_property
     def ours(self) -> Ours:
-        names = [name for name in TOWERS if name != "bfloat16" or (find_spec("openvino") and has_bfloat16())]
-        towers = {name: self.engine(**TOWERS[name]) for name in names}
-        close = [name for name, side in towers.items() if self.kl(side) < MAX_KL]
-        return towers[self._best(f"Our towers within a KL of {MAX_KL}", close, lambda name: _warm_rate(towers[name]))]
+        narrow = find_spec("openvino") and has_bfloat16()
+        sides = {name: self.engine(**options) for name, options in SETTINGS.items() if narrow or "bfloat16" not in name}
+        close = [name for name, side in sides.items() if self.kl(side) < MAX_KL]
+        return sides[self._best(f"Our engines within a KL of {MAX_KL}", close, lambda name: _warm_rate(sides[name]))]
 
     @cached_property
     def transformers(self) -> Transformers:
@@ -80,26 +83,18 @@ class Fastest:
 
         return int(self._best("transformers' batch sizes on two questions", ("1", "8"), rate))
 
-    def _start(
-        self, stack: ExitStack, model: object, program: object, mmproj: str | None, flags: Sequence[str] = ()
-    ) -> LlamaServer:
-        url = stack.enter_context(llama_server(str(model), str(program), mmproj, usable_cores(), flags))
-        return LlamaServer(url, self.engine().model.description.decoder.vocab_size)
-
     def _serve(self, stack: ExitStack, weights: str, projector: str, attention: str = "on") -> LlamaServer:
         model, mmproj = (llama_build.convert(kind, self.arguments.model) for kind in (weights, projector))
         flags = ("--chat-template-file", str(llama_build.EXACT_TEMPLATE), "--flash-attn", attention)
-        return self._start(stack, model, llama_build.EXACT / "llama-server", str(mmproj), flags)
+        url = stack.enter_context(llama_server(llama_build.EXACT, model, mmproj, flags))
+        return LlamaServer(url, self.engine().model.description.decoder.vocab_size)
 
     @property
     def has_llama(self) -> bool:
-        return bool(self.arguments.llama_f16) or llama_build.EXACT.exists()
+        return llama_build.EXACT.exists()
 
     @cached_property
     def llama(self) -> LlamaServer:
-        if given := self.arguments.llama_f16:
-            return self._start(self.stack, given, self.arguments.llama_server, self.arguments.mmproj)
-
         @cache
         def rate(projector: str, attention: str) -> float:
             with ExitStack() as stack:
@@ -111,9 +106,6 @@ class Fastest:
 
     @cached_property
     def llama_q8(self) -> LlamaServer:
-        if given := self.arguments.llama_q8:
-            return self._start(self.stack, given, self.arguments.llama_server, None)
-
         def rate(attention: str) -> float:
             with ExitStack() as stack:
                 side = self._serve(stack, "q8_0", "mmproj", attention)

@@ -2,9 +2,10 @@
 
 import base64
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from pathlib import Path
 
 import httpx2
 import numpy as np
@@ -12,23 +13,18 @@ from contestants import Timing
 from real_servers import started
 
 from llava_trt.client.chat import chat_request
+from llava_trt.cores import usable_cores
 from llava_trt.prompt.conversation import Conversation
 
 SLOTS, SLOT_TOKENS = 8, 1024
 
 
-@contextmanager
 def llama_server(
-    url_or_gguf: str, program: str, mmproj: str | None, threads: int, flags: Sequence[str] = ()
-) -> Iterator[str]:
-    """Yield the URL of a server that is running already, or of one started on loopback for a GGUF file."""
-    if url_or_gguf.startswith(("http://", "https://")):
-        yield url_or_gguf.rstrip("/").removesuffix("/v1")
-        return
-    settings = {"-m": url_or_gguf, "--mmproj": mmproj, "-t": threads, "-np": SLOTS, "-c": SLOTS * SLOT_TOKENS}
-    words = [word for flag, value in settings.items() if value for word in (flag, value)]
-    with started([program, *words, *flags, "--offline", "--no-ui"]) as url:
-        yield url
+    build: Path, model: Path, mmproj: Path, flags: Sequence[object] = (), threads: int | None = None
+) -> AbstractContextManager[str]:
+    """The URL of a server on loopback."""
+    room = ("-t", threads or usable_cores(), "-np", SLOTS, "-c", SLOTS * SLOT_TOKENS)
+    return started([build / "llama-server", "-m", model, "--mmproj", mmproj, *room, *flags, "--offline", "--no-ui"])
 
 
 class LlamaServer:
@@ -56,6 +52,11 @@ class LlamaServer:
 
         with ThreadPoolExecutor(len(questions)) as clients:
             return list(clients.map(ask, questions))
+
+    def continue_ids(self, token_ids: Sequence[int], new_tokens: int, cached: bool) -> list[int]:
+        settings = {"n_predict": new_tokens, "temperature": 0, "ignore_eos": True, "return_tokens": True}
+        reply = self._client.post("/completion", json={"prompt": token_ids, "cache_prompt": cached, **settings})
+        return reply.raise_for_status().json()["tokens"]
 
     def first_logits(self, conversation: Conversation) -> np.ndarray:
         settings = {"max_tokens": 1, "temperature": 0, "logprobs": True, "top_logprobs": self._vocab_size}

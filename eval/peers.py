@@ -2,8 +2,7 @@
 
     python eval/peers.py QUESTIONS [--model MODEL] [--only PART ...] [--chart speed.svg]
 
-QUESTIONS is a circular MMBench file. llama.cpp's rows need `python eval/llama_build.py` first, or else --llama-f16 and
---llama-q8, which are run as they are given.
+QUESTIONS is a circular MMBench file. llama.cpp's rows need `python eval/llama_build.py` first.
 """
 
 import argparse
@@ -20,6 +19,7 @@ from typing import Any
 
 import llama_build
 import psutil
+import wide
 from ceilings import Ceilings
 from contestants import Contestant, medians, new_picture
 from fastest import QUESTION, Fastest, first_token_rate
@@ -65,7 +65,7 @@ class Benchmark:
 
     def first_token(self) -> Iterator[Row]:
         ours, fp32, int8 = self.sides.ours, self.sides.engine(), self.sides.engine(vision_weights="int8")
-        peers = {"transformers": (self.sides.transformers, 1.8)}
+        peers = {"transformers": (self.sides.transformers, 1.9)}
         if self.sides.has_llama:
             peers["llama.cpp"] = (self.sides.llama, 2.2)
         sides = {"ours": ours} | {name: side for name, (side, _) in peers.items()}
@@ -101,9 +101,8 @@ class Benchmark:
         """The time for a long reply less the time for one token, so that prefill and HTTP cancel out."""
         if not self.sides.has_llama:
             return
-        theirs = self.sides.llama_q8
-        engines = {kind: self.sides.engine(weights=kind) for kind in ("int8", "int8-per-channel")}
-        self._same_length({"ours": engines["int8"], "llama.cpp": theirs}, None)
+        ours, theirs = self.sides.engine(weights="int8"), self.sides.llama_q8
+        self._same_length({"ours": ours, "llama.cpp": theirs}, None)
 
         def rate(side: Contestant, streams: int) -> float:
             questions = [f"{index}. Tell me a long story." for index in range(streams)]
@@ -113,14 +112,20 @@ class Benchmark:
             )
             return streams * NEW_TOKENS / (long - short)
 
-        targets = {1: 1.05, 8: 1.4} if self.arguments.model == llama_build.MODEL else {1: 1.0}
+        targets = {1: 1.2, 8: 1.4} if self.arguments.model == llama_build.MODEL else {1: 1.0}
         for streams, target in targets.items():
-            sides = (*engines.values(), theirs)
-            rates = medians(self.arguments.rounds, {side: partial(rate, side, streams) for side in sides})
-            for kind, ours in engines.items():
-                work = f"{kind} decode, {'one stream' if streams == 1 else f'{streams} streams'}, against Q8_0"
-                both = {side: rates[side] for side in (ours, theirs)}
-                yield self._row(work, "tokens/s", both, target, self.ceilings.tokens_per_second(ours.model, streams))
+            rates = medians(self.arguments.rounds, {side: partial(rate, side, streams) for side in (ours, theirs)})
+            work = f"int8 decode, {'one stream' if streams == 1 else f'{streams} streams'}, against Q8_0"
+            yield self._row(work, "tokens/s", rates, target, self.ceilings.tokens_per_second(ours.model, streams))
+        yield Row("int8's mean KL, against Q8_0's", "", self.sides.kl(ours), self.sides.kl(theirs), "<=", 1)
+
+    def wide(self) -> Iterator[Row]:
+        """Random weights say nothing of accuracy, so each side's KL is that of its format on the real model."""
+        if not self.sides.has_llama:
+            return
+        kls = self.sides.kl(self.sides.engine(weights="int8")), self.sides.kl(self.sides.llama_q8)
+        for work, unit, ours, theirs, target in wide.race(self.arguments.rounds, self.facts):
+            yield Row(f"{work} at LLaVA's width, against Q8_0", unit, ours, theirs, ">=", target, None, *kls)
 
     def start(self) -> Iterator[Row]:
         def rate(program: str, *words: object) -> float:
@@ -152,7 +157,7 @@ class Benchmark:
         if sides.has_llama:
             # One request at a time, so that each finds the image and the prefix of the one before in its slot.
             theirs, made["llama.cpp"] = self._evaluate(sides.llama.url, concurrency=1)
-            yield self._row("MMBench, against llama-server", "rows/s", {ours: rate, sides.llama: theirs}, 2.2, None)
+            yield self._row("MMBench, against llama-server", "rows/s", {ours: rate, sides.llama: theirs}, 2.4, None)
         same = {name: sum(exact["choices"][index] == one[index] for index in one) for name, one in made.items()}
         self.facts.append(f"Of MMBench's {rows} rows, with float32 transformers' choice: {same}.")
         yield Row("MMBench rows with transformers' choice", "rows", same["ours"], None, ">=", rows - CHANGED_CHOICES)
@@ -161,9 +166,7 @@ class Benchmark:
     def _same_length(self, sides: dict[str, Contestant], picture: bytes | None) -> int:
         lengths = {name: side.answer([QUESTION], picture, 1)[0].prompt_tokens for name, side in sides.items()}
         self.facts.append(f"Prompt tokens {'with an' if picture else 'with no'} image: {lengths}.")
-        # A caller's own llama-server keeps its template, but must still see one tile.
-        slack = self.fp32.description.vision.rows_per_tile - 1 if self.arguments.llama_f16 else 0
-        if max(lengths.values()) - min(lengths.values()) > slack:
+        if len(set(lengths.values())) > 1:
             raise SystemExit(f"The sides do not run the same prompt. {self.facts[-1]}")
         return lengths["ours"]
 
@@ -187,17 +190,13 @@ class Benchmark:
             return peak_mib(server.pid)
 
 
-PARTS = ("first_token", "decode", "start", "mmbench")
+PARTS = ("first_token", "decode", "wide", "start", "mmbench")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=llama_build.MODEL)
-    parser.add_argument("--llama-f16", help="a running llama-server's URL, or a GGUF file")
-    parser.add_argument("--llama-q8", help="the same, for Q8_0 weights")
-    parser.add_argument("--mmproj", help="the vision GGUF file, if --llama-f16 is a file")
-    parser.add_argument("--llama-server", default="llama-server", help="the program that serves those files")
     parser.add_argument("--limit", type=int, help="questions")
     parser.add_argument("--max-new-tokens", type=int, default=128, help="for MMBench")
     parser.add_argument("--kl-prompts", type=int, default=12)
@@ -206,10 +205,6 @@ def main() -> None:
     parser.add_argument("--chart", help="write an SVG chart of the ratios here")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    if bool(arguments.llama_f16) != bool(arguments.llama_q8):
-        parser.error("give both --llama-f16 and --llama-q8, or neither")
-    if not arguments.llama_f16 and (arguments.mmproj or arguments.llama_server != parser.get_default("llama_server")):
-        parser.error("--mmproj and --llama-server need --llama-f16 and --llama-q8")
     with ExitStack() as stack:
         benchmark, rows = Benchmark(arguments, stack), []
         for part in arguments.only:

@@ -35,8 +35,8 @@ def llama_server(build, kind="f16", exact_prompt=False):
     """Yield the URL of SmolVLM-256M on one of the builds. With `exact_prompt`, EXACT runs transformers' token ids."""
     flags = ("--chat-template-file", str(EXACT_TEMPLATE)) if exact_prompt else ()
     flags += ("-c", "16384") if build == STOCK else ()  # It cuts each image into 17 tiles.
-    files = map(str, (gguf(kind), build / "llama-server", gguf("mmproj")))
-    with launcher.llama_server(*files, 1, flags) as url:  # The suite runs a process on each core.
+    # The suite runs a process on each core.
+    with launcher.llama_server(build, gguf(kind), gguf("mmproj"), flags, threads=1) as url:
         yield url
 
 

@@ -69,6 +69,7 @@ def _language(model, processor):
             halves = values.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
             tensors[name] = halves.swapaxes(1, 2).reshape(values.shape)
     tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    added = tokenizer.added_tokens_decoder
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     settings = {
         "context_length": config.max_position_embeddings,
@@ -81,7 +82,7 @@ def _language(model, processor):
         "tokenizer_model": "gpt2",
         "tokenizer_pre": "smollm",  # With gpt-2, llama.cpp drops the space before punctuation.
         "token_list": tokens,
-        "token_types": [3 if at in tokenizer.added_tokens_decoder else 1 for at in range(len(tokens))],
+        "token_types": [3 if at in added else 1 for at in range(len(tokens))],
         "token_merges": list(map(" ".join, merges)),
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
