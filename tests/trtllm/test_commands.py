@@ -10,11 +10,20 @@ from eval import quiz
 from llava_trt.backends.trtllm.interpreter import PYTHON_VARIABLE
 from tests.server.support import serving
 from tests.stand_ins.tensorrt import standing_in
-from tests.stand_ins.trtllm import release
+from tests.stand_ins.trtllm import REPOSITORY, release
 from tests.support import tiny
 from tests.trtllm.support import ON_A_GPU, releases, require_gpu
 
 ROUTES = {"1.2.1": "a prompt table", "1.3.0": "a model class of llava-trt's", "1.4.0": "prompt_embeds"}
+
+
+def test_the_manual_gives_a_source_for_each_row_of_its_table_of_releases():
+    page = (REPOSITORY / "docs" / "tensorrt-llm.md").read_text()
+    section = page.partition("## Releases")[2].partition("\n## ")[0]
+    header, _, *rows = (line.strip("|").split("|") for line in section.splitlines() if line.startswith("|"))
+    assert [cell.strip() for cell in header[1:]] == ["1.0 to 1.2", "1.3", "1.4", "source"]
+    assert all(cell.strip() for row in rows if "**" not in row[0] for cell in row)
+    assert "Nothing on this page has run on a GPU" in page
 
 
 @pytest.mark.parametrize("version", ROUTES)

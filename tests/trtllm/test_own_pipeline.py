@@ -15,6 +15,8 @@ import transformers
 import llava_trt
 from llava_trt.backends.trtllm.interpreter import find_interpreter, worker_environment
 from llava_trt.client.chat import chat_request
+from llava_trt.client.dialects import trtllm
+from llava_trt.client.dialects.tensors import encoded_rows
 from llava_trt.options import BuildOptions
 from llava_trt.prompt.conversation import Conversation, Message
 from llava_trt.vision.pixels import ImageFile
@@ -112,6 +114,15 @@ def test_injection_tells_the_tower_from_the_decoder_under_the_llm_api(through_ap
 def test_injection_tells_the_tower_from_the_decoder_behind_trtllm_serve(through_server, version, fault):
     flags = ["--enable_prompt_embeds"] * (version == "1.4.0")
     assert_told_apart(through_server(version, *flags, fault=fault, env=RENDERING), fault)
+
+
+@pytest.mark.peers
+def test_a_broken_route_for_features_clears_no_stage(through_server, monkeypatch):
+    monkeypatch.setattr(trtllm, "encoded_rows", lambda rows: encoded_rows(rows[::-1].copy()))
+    found = through_server("1.3.0", fault="vision")
+    assert {"vision", "splice", "language"} <= set(causes(found)["vision"]["stages"])
+    assert [one["embeds"] for one in found["injection"] if one["language"] == "engine"] == ["engine"]
+    assert "like neither transformers nor itself" in " ".join(found["not_checked"])
 
 
 @pytest.mark.peers

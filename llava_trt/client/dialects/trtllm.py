@@ -34,7 +34,8 @@ class TrtllmServe(Dialect):
         self.advice = {
             "prompt": "Compare its chat template with the checkpoint's. Start it with --chat_template to replace that. "
             "Newer releases take a request's chat_template only with --allow_request_chat_template.",
-            "image": "Check --media_io_kwargs, which sets how it loads images.",
+            "image": "Send it upright RGB pictures, since it ignores EXIF rotation. "
+            "--media_io_kwargs sets how it loads them.",
         }
         self._renders = attempt(lambda: self._rendered(GREETING)) is not None
         self._probe_tokens()
