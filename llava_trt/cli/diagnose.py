@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 
 from llava_trt.cli.eval import ClusterFlags, ServerFlags
 from llava_trt.cli.flags import JsonFlag, LoadFlags
@@ -21,20 +21,36 @@ STATUSES = {"match": Status.DONE, "noise": Status.DONE, "drift": Status.FAILED, 
 GATE_STATUSES = {True: Status.DONE, False: Status.FAILED, None: Status.INCONCLUSIVE}
 WIDEST = 110
 
+_EXAMPLES = """\
+Check a server against itself, with no data:
+
+`llava-trt diagnose http://127.0.0.1:8000 -o report`
+
+Compare a server with transformers, on your requests:
+
+`llava-trt diagnose URL --reference CHECKPOINT --data log.jsonl -o report`
+
+After a fix, ask again only what failed:
+
+`llava-trt diagnose URL --recheck report`
+"""
+_COMMON = Parameter(group=Group("Examples, and the options that most people need", help=_EXAMPLES, sort_key=0))
+_FURTHER = Parameter(group=Group("Further options", sort_key=1))
+
 
 def run(
-    model: str,
+    model: Annotated[str, _COMMON],
     /,
     *,
-    data: str | None = None,
-    prompt: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
-    image: Annotated[list[str] | None, Parameter(json_list=False)] = None,
-    reference: str | None = None,
-    mmproj: str | None = None,
-    recheck: Path | None = None,
-    output: Annotated[Path | None, Parameter(name=("--output", "-o"))] = None,
-    settings: Annotated[DiagnoseOptions, Parameter(name="*", show_default=False)] = DiagnoseOptions(),  # noqa: B008
-    json: JsonFlag = False,
+    output: Annotated[Path | None, _COMMON, Parameter(name=("--output", "-o"))] = None,
+    reference: Annotated[str | None, _COMMON] = None,
+    data: Annotated[str | None, _COMMON] = None,
+    prompt: Annotated[str | None, _COMMON, Parameter(allow_leading_hyphen=True)] = None,
+    image: Annotated[list[str] | None, _COMMON, Parameter(json_list=False)] = None,
+    recheck: Annotated[Path | None, _COMMON] = None,
+    json: Annotated[JsonFlag, _FURTHER] = False,
+    settings: Annotated[DiagnoseOptions, _FURTHER, Parameter(name="*", show_default=False)] = DiagnoseOptions(),  # noqa: B008
+    mmproj: Annotated[str | None, _FURTHER] = None,
     options: LoadFlags = LoadOptions(),  # noqa: B008
     server: ServerFlags = ServerOptions(),  # noqa: B008
     cluster: ClusterFlags = ClusterOptions(),  # noqa: B008
@@ -90,14 +106,25 @@ def run(
 
 
 def show_diagnosis(result: dict[str, Any], output: Path | None) -> None:
+    """What to type comes last, where the eye rests. A command is never wrapped, so that it can be copied."""
+    from llava_trt.diagnosis.report.summary import gaps
+
     headline, *rest = result["summary"]
-    lines = [f"{result['verdict'].upper()}: {headline}", *rest]
-    if result["not_checked"]:
-        lines.append(f"Not checked: {'; '.join(result['not_checked'])}.")
-    if sys.stdout.isatty():
-        width = min(shutil.get_terminal_size().columns, WIDEST)
-        wrapper = textwrap.TextWrapper(width, subsequent_indent="  ", break_on_hyphens=False)
-        lines = [part for line in lines for part in wrapper.wrap(line)]
-    say(*lines)
-    if output:
-        say(f"Report: {output / REPORT_FILE}")
+    lines = [part for line in (f"{result['verdict'].upper()}: {headline}", *rest) for part in _wrapped(line)]
+    if unchecked := gaps(result):
+        lines += ["", "Not checked:", *(part for gap in unchecked for part in _wrapped(f"- {gap}"))]
+    lines += ["", "Next:"] * bool(result["next"])
+    for step in result["next"]:
+        lines += [*_wrapped(f"- {step['text']}"), *[f"    {step['command']}"] * bool(step["command"])]
+    say(*lines, *(["", f"Report: {output / REPORT_FILE}"] if output else []))
+
+
+def _wrapped(line: str) -> list[str]:
+    from llava_trt.diagnosis.report.literals import split
+
+    if not sys.stdout.isatty():
+        return [line]
+    width = min(shutil.get_terminal_size().columns, WIDEST)
+    glued = "".join(piece.replace(" ", "\0") if literal else piece for piece, literal in split(line))
+    parts = textwrap.wrap(glued, width, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)
+    return [part.replace("\0", " ") for part in parts]
