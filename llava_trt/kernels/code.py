@@ -50,7 +50,7 @@ class Value:
     __sub__, __truediv__ = _operator("sub", "fsub"), _operator("", "fdiv")
     __floordiv__, __mod__ = _operator("sdiv"), _operator("srem")
     __and__, __xor__, __lshift__, __rshift__ = _operator("and_"), _operator("xor"), _operator("shl"), _operator("ashr")
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __lt__, __gt__, __ge__ = map(_comparison, ("<", ">", ">="))
 
     @property
     def element(self) -> Any:

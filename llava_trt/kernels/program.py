@@ -1,11 +1,14 @@
 """A list of kernels that all threads work through, without going back to Python between them."""
 
 import ctypes
+import os
 import sys
+import weakref
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -63,13 +66,33 @@ def _work(code: Code, _target: Target) -> None:
                 call(pause, ir.FunctionType(I32, []))
 
 
+class _Helpers:
+    """Threads that end with this object. In a ThreadPoolExecutor's `submit`, Ctrl-C can leave a lock held for ever."""
+
+    def __init__(self, wanted: int) -> None:
+        self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.count, self.process = 0, os.getpid()
+        weakref.finalize(self, self.jobs.put, None)
+        with suppress(RuntimeError):  # No more can be started, and the caller's is enough.
+            while self.count < wanted:
+                Thread(target=self._help, args=(self.jobs,), name="llava-trt-kernels", daemon=True).start()
+                self.count += 1
+
+    @staticmethod
+    def _help(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+        while job := jobs.get():
+            job()
+            del job  # It holds the weights.
+        jobs.put(None)
+
+
 class Program:
     def __init__(self, target: Target, threads: int) -> None:
         self._target, self._threads = target, threads
         self.counts = np.ones(4, np.int64)
         """What may change from run to run. The first stays 1."""
         self._work = _NATIVE(compiled(target, _work).address)
-        self._helpers = ThreadPoolExecutor(threads, "llava-trt-kernels")
+        self._helpers = _Helpers(threads - 1)
         self._table = np.zeros((0, _WORDS), np.int64)
         self._tasks = np.zeros((0, 2), np.int64)
         self._arrays: list[Any] = []
@@ -100,10 +123,11 @@ class Program:
         def work(thread: int, _alive: object = counters) -> None:
             self._work(_word(words), thread, _word(self._scratch[thread]))
 
+        if self._helpers.process != os.getpid():  # Threads do not survive a fork.
+            self._helpers = _Helpers(self._threads - 1)
         self._unfinished = partial(work, 0)
-        with suppress(RuntimeError):  # No thread can be started, and this one is enough.
-            for thread in range(1, self._threads):
-                self._helpers.submit(work, thread)
+        for helper in range(self._helpers.count):
+            self._helpers.jobs.put(partial(work, helper + 1))
         self.finish()
 
     def finish(self) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import binding
+from numpy._core._multiarray_umath import __cpu_features__
 
 from llava_trt.kernels.code import I8, I16, Code, Value
 
@@ -87,6 +88,8 @@ _BEST_FIRST = {"avx512vnni": Vnni512, "avxvnni": Vnni, "avx2": Avx2, "dotprod": 
 @functools.cache
 def host() -> Target:
     features = binding.get_host_cpu_features()
+    if __cpu_features__.get("ASIMDDP"):  # LLVM does not look for it on Linux or macOS.
+        features["dotprod"] = True
     kind = next((kind for feature, kind in _BEST_FIRST.items() if features.get(feature)), Target)
     return kind(binding.get_process_triple(), binding.get_host_cpu_name(), features.flatten())
 

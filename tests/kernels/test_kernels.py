@@ -1,11 +1,17 @@
 import json
+import os
 import re
+import sys
 import threading
+from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from llvmlite import binding
 
 from llava_trt.calibration.decoder import _ACTIVATIONS
 from llava_trt.graphs.files import index_path
@@ -34,6 +40,7 @@ def multiplier(folder, matrix, kind, target=None, threads=1, **how):
     layers.linear(PRODUCT, x, y, **how)
 
     def multiply(rows):
+        layers.program.finish()
         x[: len(rows)] = rows
         layers.set_rows(len(rows))
         layers.program.run()
@@ -98,6 +105,17 @@ def test_each_kind_of_cpu_gets_its_own_instructions(target, instructions):
         assert re.search(instruction, machine.emit_assembly(module))
 
 
+@pytest.mark.parametrize("reported", [{"neon": True, "lse": True}, {}], ids=["Linux", "macOS"])
+@pytest.mark.parametrize("has_dot", [True, False])
+def test_arms_dot_product_is_found_though_llvm_does_not_report_it(reported, has_dot, monkeypatch):
+    monkeypatch.setattr(binding, "get_host_cpu_features", lambda: binding.FeatureMap(reported))
+    monkeypatch.setattr(binding, "get_process_triple", lambda: ARM)
+    monkeypatch.setattr(binding, "get_host_cpu_name", lambda: "generic")
+    monkeypatch.setattr(targets, "__cpu_features__", {"ASIMDDP": has_dot})
+    module, machine, _ = targets.optimised(targets.host.__wrapped__(), products.multiply, 8, 16)
+    assert ("sdot" in machine.emit_assembly(module)) == has_dot
+
+
 def test_attention_is_the_same_with_wider_tiles(checkpoints, tmp_path, monkeypatch):
     def logits(name):
         pipeline = unchecked_pipeline(checkpoints("text"), tmp_path / name, weights="int8")
@@ -115,16 +133,57 @@ def test_attention_is_the_same_with_wider_tiles(checkpoints, tmp_path, monkeypat
 
 def test_a_thread_that_comes_late_leaves_the_next_run_alone(tmp_path, monkeypatch):
     late = []
-    pool = SimpleNamespace(submit=lambda *call: late.append(call))
-    monkeypatch.setattr(program, "ThreadPoolExecutor", lambda *_: pool)
+    helpers = SimpleNamespace(jobs=SimpleNamespace(put=late.append), count=1, process=os.getpid())
+    monkeypatch.setattr(program, "_Helpers", lambda _: helpers)
     multiply, rows = multiplier(tmp_path, normal(200, 64), "int8", threads=2, adds=True), normal(9, 64)
     multiply(rows[:1])
     before = multiply(rows)
-    thread = threading.Thread(target=late[0][0], args=late[0][1:], daemon=True)
+    thread = threading.Thread(target=late[0], daemon=True)
     thread.start()
     thread.join(5)
     assert not thread.is_alive()
     np.testing.assert_array_equal(multiply(np.zeros_like(rows)), before)
+
+
+def test_threads_start_again_after_a_fork_and_end_with_their_program(tmp_path, monkeypatch):
+    others = set(threading.enumerate())
+    multiply = multiplier(tmp_path, normal(8, 64), "int8", threads=3)
+    parents = set(threading.enumerate()) - others
+    monkeypatch.setattr(program, "os", SimpleNamespace(getpid=lambda: -1))
+    multiply(normal(1, 64))
+    childs = set(threading.enumerate()) - others - parents
+    assert len(parents) == len(childs) == 2
+    del multiply
+    for thread in parents | childs:
+        thread.join(5)
+        assert not thread.is_alive()
+
+
+def test_without_threads_the_caller_does_the_work_and_queues_none(monkeypatch):
+    monkeypatch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError("can't start new thread")))
+    (alone := program.Program(targets.host(), 3)).run()
+    assert alone._helpers.jobs.empty()
+
+
+def test_ctrl_c_at_any_call_leaves_the_next_run_right(tmp_path):
+    multiply, rows = multiplier(tmp_path, normal(200, 64), "int8", threads=3), normal(9, 64)
+    expected, results, points = multiply(rows), [], 150
+
+    def interrupt(countdown, _frame, event, _argument):
+        if event in ("call", "c_return") and not next(countdown, 1):
+            raise KeyboardInterrupt
+
+    def try_every_point():
+        for point in range(points):
+            with suppress(KeyboardInterrupt):
+                sys.setprofile(partial(interrupt, iter(range(point, -1, -1))))
+                multiply(-rows)
+                sys.setprofile(None)
+            results.append(multiply(rows))
+
+    (thread := threading.Thread(target=try_every_point, daemon=True)).start()
+    thread.join(30)
+    np.testing.assert_array_equal(results, [expected] * points)
 
 
 def test_more_threads_than_cores_give_the_same_result(tmp_path):
