@@ -23,7 +23,12 @@ from llava_trt.server.options import ServeOptions
 from llava_trt.server.schema import ChatRequest, CompletionRequest
 from llava_trt.server.service import Service
 
-_PAGE = {"/": ("index.html", "html"), "/chat.js": ("chat.js", "javascript"), "/chat.css": ("chat.css", "css")}
+_PAGE = {
+    "/": ("index.html", "html"),
+    "/chat.js": ("chat.js", "javascript"),
+    "/pictures.js": ("pictures.js", "javascript"),
+    "/chat.css": ("chat.css", "css"),
+}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",

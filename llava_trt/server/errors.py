@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 MAX_MESSAGE_LENGTH = 600
 # Messages may quote a piece of the request, and an image can be put in any field.
 _BASE64_RUN = re.compile(r"(?<=base64,)[\w+/=%-]{8,}|[A-Za-z0-9+/=]{64,}")
+_TOO_LONG = re.compile(r"The prompt has .* this model (?:can )?hold")
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
@@ -68,7 +69,7 @@ def to_api_error(error: BaseException) -> ApiError:
         logger.error("%s", error)
         return ApiError(500, str(error), code="engine_error")
     if isinstance(error, UserError):
-        return ApiError(400, str(error))
+        return ApiError(400, str(error), code="context_length_exceeded" if _TOO_LONG.match(str(error)) else None)
     # An exception's own message may quote the prompt, so only its type and its place are logged.
     logger.error("%s in a request:", type(error).__name__)
     for line in "".join(traceback.format_tb(error.__traceback__)).splitlines():

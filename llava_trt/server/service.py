@@ -71,6 +71,8 @@ class Service:
             "created": self._created,
             "owned_by": "llava-trt",
             "max_model_len": model.pipeline.language.limits.max_seq_len,
+            "max_image_bytes": min(model.options.max_image_bytes, self._options.max_body_mib * MIB * 3 // 4),  # Base64.
+            "max_image_pixels": model.options.max_image_pixels,
             "backend": model.backend,
             **model.settings.model_dump(include={"dtype", "vision_dtype", "weights", "vision_weights"}),
             "image_token_id": model.facts.placeholder_id,
@@ -121,7 +123,7 @@ class Service:
     def _check_images(self, images: list[ImageUrl]) -> None:
         if len(images) > self._options.max_images:
             message = f"The request has {len(images)} images, and the limit is {self._options.max_images}."
-            raise ApiError(400, f"{message} Send fewer, or raise --max-images.", "messages")
+            raise ApiError(400, f"{message} Send fewer, or raise --max-images.", "messages", "too_many_images")
         tiled = self._model.facts.cuts_tiles and self._model.options.tiling
         if tiled and any(image.detail == "low" for image in images):
             message = "detail 'low' is not supported per request. Leave it out, or start the server with --no-tiling."
