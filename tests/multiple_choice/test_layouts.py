@@ -7,6 +7,8 @@ import pytest
 
 from llava_trt import UserError
 from llava_trt.requests.benchmarks.data import load_questions
+from llava_trt.requests.files.records import sound
+from llava_trt.requests.files.tables import read_records
 from llava_trt.requests.options import FileOptions
 from llava_trt.requests.questions import all_rows
 from tests.multiple_choice.files import delimited, inline, load_rows, prediction_rows, question_rows, save, without
@@ -178,7 +180,7 @@ def test_an_encoding_that_cannot_be_told_can_be_given(tmp_path, cli, server, tex
     assert "--encoding" in cli("eval", server.url, "--data", path, "-o", tmp_path / "guessed").err
     assert cli("eval", server.url, "--data", path, "-o", tmp_path / "run", "--encoding", encoding).status == 0
     assert text in json.dumps(server.posts[-1], ensure_ascii=False)
-    for wrong, message in (("utf-8", "is not utf-8 text"), ("base64", "'base64' is unknown")):
+    for wrong, message in (("utf-8", "is in another encoding"), ("base64", "'base64' is unknown")):
         outcome = cli("score", path, "--encoding", wrong)
         assert (outcome.status, message in outcome.err) == (2, True)
 
@@ -194,7 +196,10 @@ def test_one_foreign_line_among_inline_images_is_found(tmp_path, text, encoding)
     assert all_rows(load_questions(path))[7].question == text
 
 
-def test_utf8_with_a_stray_byte_is_not_taken_for_another_encoding(tmp_path):
+def test_utf8_with_a_stray_byte_is_pointed_out_and_its_line_can_be_found(tmp_path, caplog):
     (path := tmp_path / "q.csv").write_bytes("question,A,B\nCafé?,été,b\n".encode() + "Thé?,a,b\n".encode("cp1252"))
-    with pytest.raises(UserError, match=r"line 3.*UTF-8"):
-        load_questions(path)
+    load_questions(path)
+    assert "it has 'CafÃ©" in caplog.text
+    assert "--encoding" in caplog.text
+    with pytest.raises(UserError, match="line 3: this line is damaged"):
+        list(sound(read_records(path, "utf-8")))

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from llava_trt import UserError
 from llava_trt.requests.benchmarks.data import load_questions
+from llava_trt.requests.files.encoding import detect_encoding
+from llava_trt.requests.files.tables import read_records
 from llava_trt.requests.questions import all_rows
 from tests.multiple_choice.files import delimited, inline, load_rows, question_rows, save, without
 from tests.support.tiny import picture
@@ -60,8 +62,34 @@ def test_windows_1252_is_read_and_an_unknown_encoding_is_named(tmp_path):
     (path := tmp_path / "q.csv").write_bytes("question,A,B\nLétô – ça?,été,b\n".encode("cp1252"))
     assert load_questions(path)[0].rows[0].question == "Létô – ça?"
     path.write_bytes("question,A,B\nЧто это?,кошка,собака\n".encode("cp1251"))
-    with pytest.raises(UserError, match=r"line 2.*UTF-8"):
+    with pytest.raises(UserError, match=r"q\.csv.*encoding is unclear.*--encoding"):
         load_questions(path)
+
+
+@pytest.mark.parametrize("text", ["£5, €6", "→←↑↓ ★☆", "½ ¼ ¾ ± ÷", "猫é😀", "ÀÉÎÕÜ"])
+def test_utf8_that_the_library_would_take_for_another_encoding_is_read(tmp_path, caplog, text):
+    (path := tmp_path / "q.csv").write_bytes(f'question,A,B\n"{text}",a,b\n'.encode())
+    assert (load_questions(path)[0].rows[0].question, detect_encoding(path, "utf-8-sig")) == (text, "utf-8-sig")
+    assert "--encoding" not in caplog.text
+    detect_encoding(path, "cp1252")
+    assert "looks like UTF-8" in caplog.text
+
+
+def test_a_log_that_ends_within_a_character_loses_only_its_last_row(tmp_path):
+    (path := tmp_path / "log.jsonl").write_bytes('{"prompt": "Café?"}\n{"prompt": "猫'.encode()[:-1])
+    first, last = read_records(path)
+    assert (first.cells["prompt"], "line 2" in last.message) == ("Café?", True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "gb18030"])
+def test_the_encoding_is_told_without_holding_the_pictures_in_memory(tmp_path, encoding):
+    text = "question,image\n" + f"Q,{'QUJD' * 2**18}\n" * 24 + "图中是什么动物？,QUJD\n"
+    (path := tmp_path / "large.csv").write_bytes(text.encode(encoding))
+    tracemalloc.start()
+    found = detect_encoding(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (found.replace("_", "-"), peak < path.stat().st_size / 3) == (encoding, True)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

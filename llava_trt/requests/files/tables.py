@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from llava_trt.errors import UserError, first_line
-from llava_trt.requests.files.encoding import NOT_UTF8, detect_encoding, undecoded
+from llava_trt.requests.files.encoding import GIVE_ENCODING, detect_encoding, undecoded
 from llava_trt.requests.files.records import (
     ALIASES,
     BadRow,
@@ -29,6 +29,7 @@ _NO_HEADER = (
     "has no header row. Name the columns: question, A, B, ... (or options), answer and image, "
     "or for predictions index and prediction."
 )
+_UNDECODED = f"this line is damaged, or is in another encoding. {GIVE_ENCODING}"
 _READ_COLUMNS = {"hint", "context", "category", "conversations", *itertools.chain(*ALIASES.values())}
 # lmms-eval logs a sample's question and answer under these keys.
 _NESTED = ("doc", "submission", "gpt_eval_score")
@@ -77,7 +78,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
                 yield "\n"
                 yield from (line for line in file if line.strip() != "```")
     except UnicodeError as error:
-        raise UserError(f"Cannot read {path} as {encoding}: {first_line(error)}. Save it as UTF-8.") from None
+        raise UserError(f"Cannot read {path} as {encoding}: {first_line(error)}. {GIVE_ENCODING}") from None
 
 
 def _delimited(path: Path, lines: Iterable[str], head: list[str]) -> Iterator[Record | BadRow]:
@@ -91,7 +92,7 @@ def _delimited(path: Path, lines: Iterable[str], head: list[str]) -> Iterator[Re
     if any(line.startswith('{"') for line in head):  # A log can start with a banner, or in the middle of a row.
         return _json(path, lines)
     if garbled := next((number for number, line in enumerate(head, 1) if undecoded(line)), None):
-        raise UserError(f"{path}, line {garbled}: {NOT_UTF8}")
+        raise UserError(f"{path}, line {garbled}: {_UNDECODED}")
     raise UserError(f"{path} {_NO_HEADER}")
 
 
@@ -128,7 +129,7 @@ def _split(
                 yield number, BadRow(place, problem)
                 continue
         width = width or len(cells)
-        yield number, BadRow(place, f"{path}, line {line}: {NOT_UTF8}") if any(map(undecoded, taken)) else cells
+        yield number, BadRow(place, f"{path}, line {line}: {_UNDECODED}") if any(map(undecoded, taken)) else cells
 
 
 def _under_header(path: Path, rows: Iterator[tuple[int, Sequence[Any] | BadRow]]) -> Iterator[Record | BadRow]:
@@ -203,7 +204,7 @@ def _json_values(path: Path, number: int, text: str) -> list[tuple[int, Any]]:
     """Each with the line that it starts on. `text` starts on line `number`."""
     if undecoded(text):
         where = next(at for at, line in enumerate(text.split("\n"), number) if undecoded(line))
-        raise UserError(f"{path}, line {where}: {NOT_UTF8}")
+        raise UserError(f"{path}, line {where}: {_UNDECODED}")
     # Decimals stay as they were written: the option 1.50 is not 1.5.
     decoder = json.JSONDecoder(parse_float=str)
     values, at = [], 0
