@@ -16,7 +16,7 @@ from llava_trt.numerics.metrics import log_softmax
 from llava_trt.prompt.conversation import Conversation, Message
 from llava_trt.vision.pixels import ImageFile
 from tests.server.support import serving
-from tests.stand_ins.servers import KINDS, stand_in_server
+from tests.stand_ins.servers import stand_in_server
 from tests.stand_ins.servers.sglang import LLAVA, QWEN
 from tests.support.tiny import picture
 
@@ -146,26 +146,6 @@ def test_servers_that_offer_less(models):
         text.check(vllm.from_ids(text.ids, [], 3, prompt_odds=True), top=5)
         with pytest.raises(Unsupported, match="--enable-scale-out"):
             vllm.from_ids(image.ids, [PICTURE], 1)
-
-
-def test_the_first_release_of_our_server(models, monkeypatch):
-    class First(KINDS["openai"]):
-        owner = "llava-trt"
-
-        def routes(self):
-            return super().routes() | {"/v1/completions": self.completions}
-
-        def completions(self, body):
-            self.check_fields(body, "prompt")
-            run = self.run(*self.prepare_ids(body["prompt"]), body["max_tokens"], body.get("logprobs"))
-            return self.text_reply(run, self.spelling)
-
-    monkeypatch.setitem(KINDS, "first", First)
-    model = models("llava")
-    with speaking("first", model) as dialect:
-        assert (dialect.name, dialect.shows, dialect.takes) == ("llava-trt serve", set(), {"input_ids"})
-        assert "upgrade" in dialect.hints["shows input_ids"]
-        Truth(model, QUESTION).check(dialect.chat(QUESTION, 3))
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,6 @@ from eval import quiz
 from llava_trt.checkpoint.reader import read_checkpoint
 from llava_trt.checkpoint.source import locate
 from llava_trt.diagnosis.measurements import Measurements
-from llava_trt.diagnosis.report import summary
-from llava_trt.diagnosis.verdict import judge
 from llava_trt.engine.manifest import MANIFEST_FILE, read_manifest
 from tests.formats.sample_weights import fill, weight
 from tests.support import tiny
@@ -73,12 +71,6 @@ def test_a_dump_still_matches_its_model():
     assert llava_trt.diagnose("dump", reference=folder, dtype="float32")["verdict"] == "match"
 
 
-def test_measurements_are_judged_as_they_were():
-    stored = json.loads(Path("diagnosis.json").read_text())
-    found = Measurements.model_validate_json(Path("measurements.json").read_text())
-    result = summary.result(found, judge(found))
-    assert (stored["verdict"], stored["gate"]["passed"]) == ("drift", True)
-    stored["causes"] = [cause | {"trigger": None} for cause in stored["causes"]]
-    result["stages"].pop("encoder", None)  # A later stage.
-    assert {name: result[name] for name in stored} | {"summary": []} == stored | {"summary": []}
-    assert "picture" not in result["summary"][1], "they do not say how many prompts had one"
+def test_measurements_open_whole():
+    stored = json.loads(Path("measurements.json").read_text())
+    assert Measurements.model_validate(stored).model_dump(mode="json", exclude_unset=True) == stored

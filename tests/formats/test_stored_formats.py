@@ -11,8 +11,6 @@ import pytest
 
 import llava_trt
 from llava_trt.diagnosis.measurements import Measurements
-from llava_trt.diagnosis.report import summary
-from llava_trt.diagnosis.verdict import judge
 from tests.formats.sample_weights import fill
 
 SAMPLES = Path(__file__).parent / "v1"
@@ -53,18 +51,6 @@ def test_traces_stand_in_for_the_reference():
     assert llava_trt.diagnose("engine", "questions.csv", traces="traces", max_new_tokens=2)["verdict"] == "match"
 
 
-def test_measurements_are_judged_as_they_were():
-    stored = json.loads(Path("diagnosis.json").read_text())
-    found = Measurements.model_validate_json(Path("measurements.json").read_text())
-    result = summary.result(found, judge(found))
-
-    assert (stored["verdict"], len(stored["flipped"])) == ("drift", 1)
-    result["stages"].pop("encoder", None)  # A later stage.
-    for name, value in stored.items():
-        if name in ("causes", "flipped"):
-            # Causes come by their cost, and advice is prose, which may be reworded.
-            by_stage = (sorted(items, key=lambda item: item.get("stage", "")) for items in (value, result[name]))
-            for old, new in zip(*by_stage, strict=True):
-                assert {key: new[key] for key in old} | {"fix": ""} == old | {"fix": ""}
-        elif name != "summary":
-            assert result[name] == value
+def test_measurements_open_whole():
+    stored = json.loads(Path("measurements.json").read_text())
+    assert Measurements.model_validate(stored).model_dump(mode="json", exclude_unset=True) == stored

@@ -21,7 +21,6 @@ from llava_trt.prompt.placeholders import with_images
 from llava_trt.vision.pixels import ImageFile
 
 _ROUGHEST_FIRST = ("bfloat16", "float16", "float32")
-_UPGRADE = "upgrade llava-trt on the server"
 
 
 class OwnServer(Dialect):
@@ -29,20 +28,16 @@ class OwnServer(Dialect):
 
     def _probe(self) -> None:
         card = self.server.card
-        # The first release has none of the card's newer fields, and refuses those of a request.
-        self._has_ids = "image_token_id" in card
         self._placeholder = whole_number(card.get("image_token_id"))
         self.weights = label(card.get("weights")) or label(card.get("vision_weights"))
         self.dtype = next(
             (name for name in _ROUGHEST_FIRST if name in (card.get("dtype"), card.get("vision_dtype"))), None
         )
         self.hints = {
-            "shows input_ids": _UPGRADE,
-            "shows output_ids": _UPGRADE,
-            "shows prompt_odds": "serve it with --backend onnx or hf" if self._has_ids else _UPGRADE,
+            "shows prompt_odds": "serve it with --backend onnx or hf",
             "takes inputs_embeds": "start it with --allow-prompt-embeds",
         }
-        self._probe_tokens(prompt_odds=self._has_ids)
+        self._probe_tokens(prompt_odds=True)
         if self._reads_embeddings():
             self.takes |= {"inputs_embeds"}
 
@@ -55,15 +50,12 @@ class OwnServer(Dialect):
 
     def _chat(self, conversation: Conversation, max_new_tokens: int, prompt_odds: bool, **fields: Any) -> Completion:
         top = self.server.top_logprobs
-        wanted = asking(top, prompt_odds) if self._has_ids else {}
-        reply = self.server.complete(conversation, max_new_tokens, **wanted, **fields)
+        reply = self.server.complete(conversation, max_new_tokens, **asking(top, prompt_odds), **fields)
         return with_fields(read_chat(reply), reply, top)
 
     def _from_ids(
         self, token_ids: list[int], images: Sequence[ImageFile], max_new_tokens: int, prompt_odds: bool
     ) -> Completion:
-        if not self._has_ids:
-            return super()._from_ids(token_ids, images, max_new_tokens, prompt_odds)
         if images and self._placeholder is None:
             raise Unsupported("the server's model reads text only")
         ids = [self._placeholder if token == IMAGE else token for token in token_ids]
