@@ -10,7 +10,7 @@ from cyclopts import Group, Parameter
 
 from llava_trt.cli.eval import ClusterFlags, ServerFlags
 from llava_trt.cli.flags import JsonFlag, LoadFlags
-from llava_trt.cli.output import Status, say, say_json
+from llava_trt.cli.output import Status, printable, say, say_json
 from llava_trt.client.options import ServerOptions
 from llava_trt.cluster.options import ClusterOptions
 from llava_trt.diagnosis.options import REPORT_FILE, DiagnoseOptions
@@ -125,6 +125,6 @@ def _wrapped(line: str) -> list[str]:
     if not sys.stdout.isatty():
         return [line]
     width = min(shutil.get_terminal_size().columns, WIDEST)
-    glued = "".join(piece.replace(" ", "\0") if literal else piece for piece, literal in split(line))
+    glued = "".join(piece.replace(" ", "\0") if literal else piece for piece, literal in split(printable(line)))
     parts = textwrap.wrap(glued, width, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)
     return [part.replace("\0", " ") for part in parts]

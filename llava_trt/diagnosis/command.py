@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from llava_trt.diagnosis.arguments import Arguments, Location, sort_arguments
@@ -21,6 +22,7 @@ from llava_trt.diagnosis.report.folder import claim_folder, withdraw_report, wri
 from llava_trt.diagnosis.report.junit import junit
 from llava_trt.diagnosis.report.markdown import markdown
 from llava_trt.diagnosis.report.page import render
+from llava_trt.diagnosis.report.steps import Run, next_steps
 from llava_trt.diagnosis.report.summary import result
 from llava_trt.diagnosis.run import Rounds, expected_work, interrupted, run
 from llava_trt.diagnosis.task import read_task
@@ -95,10 +97,13 @@ def diagnose(
         if output is not None:
             if judged.verdict not in ("match", "noise"):
                 found.repeat = to_repeat(given, arguments, work.cases, found, judged)
+            can_ask = not arguments.kind or "requests" in arguments.kind.takes
+            asked = Run({"model": model, **given}, Path(expanded(output)), files, can_ask)
+            fields["next"] = [step._asdict() | {"files": list(step.files)} for step in next_steps(found, judged, asked)]
             files |= {
                 MEASUREMENTS_FILE: found.model_dump_json(indent=1) + "\n",
                 RESULT_FILE: json.dumps(fields, indent=1) + "\n",
-                REPORT_FILE: render(found, judged, work.cases, arguments.loading),
+                REPORT_FILE: render(found, judged, fields, work.cases, arguments.loading),
                 JUNIT_FILE: junit(fields, gate(found)),
                 SUMMARY_FILE: markdown(fields),
             }

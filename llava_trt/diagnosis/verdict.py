@@ -50,10 +50,6 @@ class Cause:
         return list(dict.fromkeys(one.evidence for found in (self.checks, self.conditions) for one in found))
 
     @property
-    def evidence(self) -> str:
-        return " ".join(self.sentences) or "A change to transformers reproduces the engine."
-
-    @property
     def trigger(self) -> Trigger | None:
         return self.conditions[0].trigger if self.conditions else None
 

@@ -168,7 +168,7 @@ def test_a_diagnosis_on_the_cluster_equals_the_local_one(
     assert not asked_here
     assert [cause["stage"] for cause in spread["causes"]] == ["projector"]
     assert spread["flips"]
-    assert spread == local
+    assert spread | {"next": []} == local | {"next": []}, "only the commands name the folder and the cluster"
 
 
 def replica_metric(client, name):

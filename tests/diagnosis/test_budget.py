@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -153,5 +154,7 @@ def test_replies_stay_text_in_the_files_for_ci():
     assert (len(cases["prompt"]), cases["image"][0].tag) == (0, "skipped")
     html = MarkdownIt().enable("table").render(markdown(fields))
     assert html.count("<td>") == 5
-    assert "&lt;/td&gt;&lt;img src=x onerror=alert(1)&gt; | ![a]" in html
-    assert not [mark for mark in ("<img", "<a ", "<code", "@team", "#1", "://", "\x1b", "\u202e") if mark in html]
+    assert "&lt;/td&gt;&lt;img src=x onerror=alert(1)&gt; | ![a]" in re.sub("</?code>", "", html)
+    assert re.findall("<a [^>]*", html) == ['<a href="report.html"']
+    assert not [mark for mark in ("<img", "\x1b", "\u202e") if mark in html]
+    assert not [mark for mark in ("@team", "#1", "://") if mark in re.sub("<code>.*?</code>", "", html)]

@@ -31,7 +31,8 @@ def test_a_quantised_engine_is_drift_and_the_saved_measurements_give_the_same_ve
     }
     assert json.loads((tmp_path / "diagnosis.json").read_text()) == found
     saved = Measurements.model_validate_json((tmp_path / "measurements.json").read_text())
-    assert result(saved, judge(saved)) == found
+    assert result(saved, judge(saved)) == found | {"next": []}
+    assert found["next"][0]["command"].startswith("llava-trt build ")
 
 
 def test_the_flips_are_those_that_eval_and_compare_find(cli, bench, questions, tmp_path):
@@ -72,7 +73,7 @@ def test_one_prompt_on_a_healthy_engine_matches(cli, bench, tmp_path):
 
     assert outcome.status == 0
     assert outcome.out.startswith("MATCH: The answer is the same as transformers'.\nNo fault was found")
-    assert "batches above 8" in outcome.out
+    assert "Batches above 8" in outcome.out
     assert "lengths above" not in outcome.out
 
 

@@ -57,10 +57,10 @@ def assert_no_result(folder, passed):
 @pytest.mark.parametrize("budget", [(), ("--allow-flips", 0)])
 def test_the_files_for_ci_say_what_was_not_checked(diagnose, folder, budget):
     gaps = diagnose(*budget, "--json").json["not_checked"]
-    summary = (folder / "summary.md").read_text().replace("\\", "").replace("\u2060", "")
+    summary = (folder / "summary.md").read_text().replace("`", "")
     skipped = [one.get("message") for one in ElementTree.parse(folder / "junit.xml").iter("skipped")]
     assert gaps
-    assert [gap for gap in gaps if gap not in summary or f"Not checked: {gap}." not in skipped] == []
+    assert [gap for gap in gaps if gap[1:] not in summary or f"Not checked: {gap}." not in skipped] == []
 
 
 def test_no_line_of_the_summary_is_left_out_and_the_whole_fits_a_comment(bench, tmp_path):

@@ -31,10 +31,10 @@ def diagnose(cli, bench, tmp_path):
         jsonl(tmp_path / "log.jsonl", [{"id": f"{SECRET}-{at}", "messages": talk} for at, talk in enumerate(talks)])
         flags += ("--data", tmp_path / "log.jsonl", "--dtype", "float32", "--max-new-tokens", 2, "--json")
         found = cli("diagnose", subject, "--reference", bench.checkpoint(), *flags, "-o", tmp_path / "report").json
-        public = "".join((tmp_path / "report" / name).read_text() for name in PUBLIC).replace("\\", "")
+        public = "".join((tmp_path / "report" / name).read_text() for name in PUBLIC).replace("\\", "").replace("`", "")
         private = [SECRET, "u0120dog", "·dog", " dog", "127.0.0.1", str(bench.checkpoint()), str(tmp_path)]
         private += [base64.b64encode(one).decode() for some in pictures for one in some]
-        assert [text[:40] for text in private if text in public.replace("\u2060", "")] == []
+        assert [text[:40] for text in private if text in public] == []
         return found, tmp_path / "report"
 
     return run

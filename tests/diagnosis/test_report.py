@@ -1,10 +1,41 @@
+import json
+import re
+import runpy
+import shlex
+from pathlib import Path
+from urllib.parse import urlsplit
+
 import pytest
+from markdown_it import MarkdownIt
 
 import llava_trt
+from eval.bug_cases import cases
+from eval.bug_engine import Engine
+from eval.bug_server import serving
 from eval.planted import FAULTS
+from llava_trt.cli.diagnose import show_diagnosis
+from llava_trt.diagnosis.measurements import Bug, Measurements, Reproduction, SearchResult, Tried, Trigger
+from llava_trt.diagnosis.report import summary
+from llava_trt.diagnosis.report.bug_report import bug_report
+from llava_trt.diagnosis.report.markdown import as_text, markdown
+from llava_trt.diagnosis.report.page import render
+from llava_trt.diagnosis.report.steps import Run, next_steps
 from llava_trt.diagnosis.stages import STAGES
+from llava_trt.diagnosis.verdict import judge
+from llava_trt.options import LoadOptions
+from tests.diagnosis.test_verdict import check, flip, measured
 
 MARKUP = "<img src=x onerror=alert(1)></h3><script>alert(2)</script>"
+BROKEN_WORDS = """elements => elements.flatMap(element => {
+    const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), broken = [];
+    while (walker.nextNode()) for (const word of walker.currentNode.data.matchAll(/\\S+/g)) {
+        const range = new Range();
+        range.setStart(walker.currentNode, word.index);
+        range.setEnd(walker.currentNode, word.index + word[0].length);
+        if (range.getClientRects().length > 1) broken.push(word[0]);
+    }
+    return broken;
+})"""
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +59,7 @@ def test_the_report_shows_the_verdict_the_stages_and_each_flip(page, diagnosed):
     assert page.locator(".flip").count() == found["flips"] > 0
     assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length") == found["flips"]
     assert page.locator(".flip").first.locator(".share:has-text('%')").count() == 8
-    assert page.locator("#not-checked li").count() == len(found["not_checked"])
+    assert page.locator("#not-checked li").count() == len(summary.gaps(found))
 
 
 def test_the_layer_chart_leaves_the_noise_at_the_bad_layer(page, diagnosed):
@@ -39,10 +70,19 @@ def test_the_layer_chart_leaves_the_noise_at_the_bad_layer(page, diagnosed):
     assert page.locator("figure:has-text('decoder') svg").evaluate(inside) == [True, False, False]
 
 
-def test_the_report_fits_a_phone(page, diagnosed):
-    page.set_viewport_size({"width": 400, "height": 800})
+@pytest.mark.parametrize("width", [320, 400])
+def test_the_report_reads_on_a_phone(page, diagnosed, width):
+    page.set_viewport_size({"width": width, "height": 800})
     page.goto(diagnosed[1])
-    assert page.evaluate("document.documentElement.scrollWidth") == 400
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    ends = page.locator("#checks .tag").evaluate_all("tags => tags.map(tag => tag.getBoundingClientRect().right)")
+    assert 0 < min(ends) <= max(ends) < width
+    assert page.locator("th, dt, .tag, nav, #pipeline, #injection").evaluate_all(BROKEN_WORDS) == []
+
+    link = page.locator("nav a", has_text="Not checked")
+    assert link.bounding_box()["y"] < 400
+    link.click()
+    assert 0 <= round(page.locator("#not-checked").bounding_box()["y"]) < 800
 
 
 def test_questions_and_errors_stay_text(page, bench, tmp_path):
@@ -57,3 +97,164 @@ def test_questions_and_errors_stay_text(page, bench, tmp_path):
     assert page.text_content(".flip h3") == MARKUP + "\ufffd"
     assert MARKUP in page.text_content(".flip em")
     assert page.locator("script, img").count() == 0
+
+
+def rendered(text):
+    return MarkdownIt().enable("table").render(text)
+
+
+@pytest.mark.usefixtures("searching")
+def test_from_a_faulty_server_through_the_page_to_the_script_and_the_recheck(
+    page, cli, bench, questions, tmp_path, capfd, monkeypatch
+):
+    [case] = [one for one in cases() if one.name == "whitespace ends the prompt"]
+    checkpoint, folder = bench.checkpoint(), tmp_path / "my report"
+    flags = ("--data", questions, "--limit", 4, "--max-new-tokens", 2, "--dtype", "float32", "--explore", 0)
+    with serving(engine := case.engine(checkpoint)) as url:
+        outcome = cli("diagnose", url, "--reference", checkpoint, *flags, "--api-key", "hush", "-o", folder)
+        page.set_viewport_size({"width": 400, "height": 800})
+        page.goto((folder / "report.html").as_uri())
+        script, recheck = commands = page.locator("#next pre").all_inner_texts()
+        assert "is still there" in cli(*shlex.split(recheck)[1:]).out
+        vars(engine).clear()
+        vars(engine).update(vars(Engine(checkpoint)))
+        assert cli(*shlex.split(recheck)[1:]).status == 0
+
+    links = {
+        link.inner_text(): Path(urlsplit(link.evaluate("a => decodeURI(a.href)")).path)
+        for link in page.locator("#next a").all()
+    }
+    assert all(path.is_file() for path in links.values())
+    assert shlex.split(script) == ["python", str(links["reproduce.py"])]
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr("sys.argv", ["reproduce.py"])
+    runpy.run_path(str(links["reproduce.py"]))
+    plain, changed, served = (line.partition(":")[2].strip() for line in capfd.readouterr().out.splitlines())
+    assert plain != changed == served
+
+    assert page.locator("pre, #causes code").evaluate_all(BROKEN_WORDS.replace("\\S+", "--\\S+")) == []
+    assert "· stands for a space" in page.inner_text(".cause .legend")
+    assert "· stands for a space" in links["bug-report.md"].read_text()
+
+    # Every view says all of the same.
+    result, comment = json.loads((folder / "diagnosis.json").read_text()), (folder / "summary.md").read_text()
+    views = [outcome.out, page.inner_text("body")]
+    page.set_content(rendered(comment))
+    views.append(page.inner_text("body"))
+    said = [re.sub(r"^(What [a-z ]+|Evidence): ", "", line) for line in result["summary"]]
+    said += [*summary.gaps(result), *(step["text"] for step in result["next"]), *commands]
+    assert [[line for line in said if line not in view] for view in views] == [[], [], []]
+    assert page.locator("pre").all_inner_texts() == [f"{command}\n" for command in commands]
+    assert set(page.locator("a").evaluate_all("links => links.map(a => a.getAttribute('href'))")) > set(links)
+    assert ("adds a space" in outcome.out, "hush" in "".join(views), "\u2060" in comment) == (True, False, False)
+
+    [agreeing] = [line for line in said if "beyond rounding was found" in line]
+    assert not [
+        noun for noun in re.split(", | or ", agreeing.partition(" in ")[2][:-1]) if noun in str(result["not_checked"])
+    ]
+    assert "costs" not in str(result["not_checked"])
+
+
+def test_a_value_that_was_not_seen_is_not_said_to_agree():
+    found = measured(check("vision", 1), check("projector", 1), shown=["image_embeds"])
+    assert summary.agreement(found, judge(found)) == "Nothing beyond rounding was found in image embeddings."
+
+
+def test_a_score_says_that_it_counts_questions_and_is_left_out_if_it_says_nothing():
+    def quality(score):
+        accuracy = {"reference": score, "engine": score, "right_to_wrong": 0, "wrong_to_right": 0, "p_value": 1}
+        return summary.quality(measured(flips=[flip(1)], questions=3, accuracy=accuracy))
+
+    assert quality(0) == ""
+    assert ("every order of its options" in quality(50), "not shown" in quality(50)) == (True, False)
+
+
+def partly_proved(**fields):
+    about = {"name": "rope", "stages": ("language",), "description": "has another base", "fix": "Set it."}
+    empty = {"rivals": {}, "also": [], "flips": [], "tokens": [], "crops": []}
+    bug = Bug(**about, **empty, reproduces=Reproduction(rows=1, of=4, within_rounding=1), probes=0)
+    search = SearchResult(bugs=[bug], whole=False, ruled_out=[], out_of_time=False, requests=1, seconds=1)
+    return measured(search=search, **fields)
+
+
+def test_a_partial_proof_is_never_told_as_a_whole_one():
+    found = partly_proved()
+    result = summary.result(found, judge(found))
+    [evidence] = [line for line in result["summary"] if line.startswith("Evidence")]
+    assert evidence == f"Evidence: {result['causes'][0]['evidence']}"
+    assert ("1 of 4" in evidence, "may be another fault" in evidence) == (True, True)
+
+
+@pytest.mark.parametrize(("known", "said"), [({"version": "0.9.1"}, "(version 0.9.1)"), ({}, "is not known")])
+def test_the_bug_report_has_no_blank_and_no_empty_count(known, said):
+    found = partly_proved(environment={"engine": known, "reference": {"torch": "2"}})
+    text = bug_report(found, found.search.bugs, None, "Llava", ())
+    assert (said in text, re.findall(r": *$|\b0 of", text, re.MULTILINE)) == (True, [])
+
+
+def steps_of(found, model="http://127.0.0.1:1/v1", **given):
+    found.model = model
+    return next_steps(found, judge(found), Run({"model": model, **given}, Path("out"), (), True))
+
+
+def test_a_triggers_files_are_linked_and_its_script_is_given_the_url(page):
+    files = {"request": "trigger-1.json", "neighbour": "trigger-1-passes.json", "script": "trigger-1.py"}
+    trigger = Trigger(description="It fails only with a stream.", **files)
+    found = measured(
+        conditions=[Tried(name="a stream", family="reply", status="differs", span=("detokenize",), trigger=trigger)]
+    )
+    fields = summary.result(found, judge(found)) | {"next": [step._asdict() for step in steps_of(found)]}
+    for html in (render(found, judge(found), fields, [], LoadOptions()), rendered(markdown(fields))):
+        page.set_content(html)
+        assert [name for name in files.values() if not page.locator(f"a[href='{name}']").count()] == []
+        assert page.locator("pre").first.inner_text().strip() == "python out/trigger-1.py http://127.0.0.1:1/v1"
+
+
+@pytest.mark.parametrize(
+    ("found", "given", "words"),
+    [
+        (measured(), {"tiling": False, "ignore": ("a", "b")}, "m --no-tiling --ignore a --ignore b --sweep -o out"),
+        (measured(), {"data": "it's; rm"}, """m --data 'it'"'"'s; rm' --sweep -o out"""),
+        (measured(own_data=True), {}, "m --data FILE -o out"),
+        (measured(check("vision", 11)), {"weights": "int8", "allow_flips": 1}, "m --weights int8 --recheck out"),
+        (measured(check("vision", 5), followed=[1]), {"limit": 2}, "m --controls 32 -o out"),
+        (measured(unmeasured=["its dtype (give it with --dtype)"]), {}, "m --dtype DTYPE -o out"),
+        (Measurements(model="", engine="", reference=""), {}, "m --reference CHECKPOINT -o out"),
+    ],
+)
+def test_each_verdict_says_what_to_type(found, given, words):
+    assert [step.command for step in steps_of(found, "m", **given)] == [f"llava-trt diagnose {words}"]
+
+
+def test_a_command_repeats_no_prompt():
+    [step] = steps_of(measured(), prompt="Zebediah")
+    assert (step.command, step.text.endswith("Add --sweep to your command.")) == (None, True)
+
+
+def test_a_narrow_terminal_breaks_no_command_and_no_quotation(monkeypatch, capsys):
+    found = measured(check("language", 11), reasons={"language": "It puts 'a b c d e f g h i j k l m n o p  ' there."})
+    found.advice["language"] = f"Calibrate it: {(command := 'llava-trt build model -o calibrated --max-kl 0.01')}"
+    fields = summary.result(found, judge(found)) | {"next": [step._asdict() for step in steps_of(found)]}
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "30")
+    show_diagnosis(fields, None)
+    out = capsys.readouterr().out
+    assert (f"\n    {command}\n" in out, "'a b c d e f g h i j k l m n o p  '" in out) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "It has '  ' for ' ', and \"it's  so\".",
+        "See http://127.0.0.1:80/v1, (www.a.example) or GH-1 :x: @team #1.",
+        "<|im_start|> *a* _b_ ~~c~~ $d$ &amp; \\ ``e` ![f](g) [h]: i",
+        "1. one",
+        "- one",
+        "# one",
+    ],
+)
+def test_markdown_keeps_every_character_and_makes_nothing_of_it(page, text):
+    page.set_content(html := rendered(as_text(text)))
+    assert page.text_content("p") == text
+    assert set(re.findall(r"<(\w+)", html)) <= {"p", "code"}
+    assert not re.search(r"://|www|GH-|:x|[@#$]", re.sub("<code>.*?</code>", "", html))

@@ -31,7 +31,7 @@ def injection(study: Study) -> None:
     if "inputs_embeds" not in subject.visible:
         flows, handed = [flow for flow in flows if flow.case.has_images], ("image_embeds",)
         if not (flows and "image_embeds" in subject.takes and subject.subject.places_features):
-            return study.lacks("injection", "visible inputs_embeds")
+            return study.lacks("each side's embeddings in the other's language model", "visible inputs_embeds")
     for source, target in PAIRINGS:
         verb = "takes" if target == "engine" else "shows"
         what = f"the {source}'s embeddings in the {target}'s language model"

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.measurements import Finding
+from llava_trt.diagnosis.stages import LINKS
 from llava_trt.wording import listed
 
 Comparison = Callable[[Study], None]
@@ -73,7 +74,7 @@ def list_gaps(study: Study) -> None:
             continue  # Only some requests lack it, and the subject lists those.
         hint = study.subject.subject.hints.get(need.replace("visible", "takes"))
         verb, _, names = need.partition(" ")
-        reason = _WORDS.get(need) or _REASONS[verb].format(names)
+        reason = _WORDS.get(need) or _REASONS[verb].format(LINKS[names].noun if names in LINKS else names)
         by_need[reason + (f" ({hint})" if hint else ""), essential].append(what)
     for (reason, essential), whats in by_need.items():
         study.found.skip(f"{listed(dict.fromkeys(whats))}, {reason}", essential)

@@ -63,14 +63,14 @@ class _Ladder:
         if given.judgement:
             self._add(given, "language", _DECODER if given.judgement != "noise" else LANGUAGE_STAGES)
         if given.judgement == "fault":
-            return self._hidden("the stages before the language model")
+            return self._hidden("further faults before the language model")
         self._text = text = self._probe("With no image", None)
         if self._fails(text, "language", self._within_text(text)):
-            return self._hidden("the image stages") if reads_images else None
+            return self._hidden("further faults in the image stages") if reads_images else None
         groups = [text]
         if reads_images:
             if any(check.name in (decoding.IGNORED, decoding.STALE) for check in decoding.image_files(study)):
-                return self._hidden("the other image stages")
+                return self._hidden("further faults in the image stages")
             groups.append(flat := self._probe("With a plain square", pictures.flat()))
             self._flat = flat
             if self._fails(flat, "vision", self._within_images(flat)):

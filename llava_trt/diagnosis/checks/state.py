@@ -42,7 +42,7 @@ def extra_outputs(study: Study) -> None:
         study.found.add(None, EXTRA_OUTPUTS, f"Asking for {listed(runs[0]['outputs'])} changes no token.", error=0)
 
 
-@check("batches of each size", "shows pipeline", "shows logits")
+@check("each batch size in turn", "shows pipeline", "shows logits")
 def batches(study: Study) -> None:
     largest, flows = study.pipeline.profile.max_batch_size, study.language_flows[: state_steps.DISTINCT_REQUESTS]
     if largest == 1 or not flows:
@@ -59,10 +59,10 @@ def batches(study: Study) -> None:
     _add_state(study, "batches", run, errors, "the same request alone", study.advice("batches", _BATCH_FIX))
 
 
-@check("caches", "shows pipeline", "shows logits")
+@check("runs that bypass the prefix cache", "shows pipeline", "shows logits")
 def caches(study: Study) -> None:
     if not (flows := study.pipeline_flows):
-        study.found.skip("caches")
+        study.found.skip("runs that bypass the prefix cache")
         return
     inputs = {"": (flows[0].prompt, flows[0].embeds)}
     inputs |= {f" of {passage.last + 1} tokens": passage.inputs[:2] for passage in study.sweep[1::2] + study.sweep[-1:]}

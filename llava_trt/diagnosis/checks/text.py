@@ -163,7 +163,7 @@ def known_texts(baseline: Baseline) -> dict[tuple[int, ...], str]:
     return texts | {baseline.answers[case].token_ids: baseline.answers[case].text for case in baseline.cases}
 
 
-@check("the text", "shows text", "visible output_ids")
+@check("the text of each token", "shows text", "visible output_ids")
 def detokenizer(study: Study) -> None:
     problems, total = _replayed(study) if "output_ids" in study.subject.takes else _own_replies(study)
     if not total:
@@ -214,8 +214,11 @@ def scorer(study: Study) -> None:
         return
     wrong = [(case, text) for case, text in replies if case.choice(text, scorer) != case.choice(text)]
     unparsed = [sum(case.choice(side[case].text) is None for case in answers) for side in sides]
-    evidence = f"The same replies get the same letters. No letter is found in {unparsed[0]} of the reference's "
-    evidence += f"replies, and {unparsed[1]} of the engine's."
+    evidence = "The same replies get the same letters."
+    if any(unparsed):
+        evidence += (
+            f" No letter is found in {unparsed[0]} of the reference's replies, and {unparsed[1]} of the engine's."
+        )
     if wrong:
         case, text = wrong[0]
         evidence = (

@@ -35,7 +35,11 @@ def count_restored(study: Study, judged: Judged) -> None:
             try:
                 _Swap(study, judged, stages).record(name)
             except _CannotSwap as reason:
-                found.skip(f"what {name} costs, as {reason}" if name != "all" else "all swaps at once")
+                found.skip(
+                    f"a swap of the {name} stage for transformers', as {reason}"
+                    if name != "all"
+                    else "all swaps at once"
+                )
             advance(1)
     # Every swap runs each row alone and uncached. What that alone restores is batching's share, and no other's.
     by_batching = found.restored.get("batching", [])

@@ -31,7 +31,7 @@ _FAMILIES = {
     "picture": "pictures of other formats and sizes",
     "conversation": "conversations of other shapes",
     "length": "prompts and replies longer than these",
-    "state": "requests that follow or accompany others",
+    "state": "repeats, cancellations and other sequences of requests",
     "reply": "streaming, stop strings and sampling at a temperature above 0",
 }
 

@@ -3,34 +3,44 @@
 from llava_trt.diagnosis.measurements import Bug, Measurements
 from llava_trt.wording import count, listed
 
+_MARKS = {"·": "a space", "↵": "a line break"}
+
 
 def wrong(found: Measurements, bug: Bug) -> str:
     if found.against_engine:
-        shown = count(bug.reproduces.of, "prompt")
-        return f"Unlike the reference, the engine {bug.description}. That holds for each of the {shown} that differ so."
+        return f"Unlike the reference, the engine {bug.description}."
     if bug.rivals:
         either = " or it ".join([bug.description, *bug.rivals.values()])
-        return f"Either the engine {either}. Its output is the same each way, so we cannot tell which. {proof(found)}"
-    also = f" The value is not certain: the evidence also fits an engine that {bug.also[0]}." if bug.also else ""
+        return f"Either the engine {either}. Its output is the same each way, so we cannot tell which."
+    also = f" The evidence also fits an engine that {bug.also[0]}." if bug.also else ""
     if found.search and found.search.cut_short:
         also += " There was no time to try every other kind of bug that might look the same."
-    return f"The engine {bug.description}.{also} {proof(found)}"
+    return f"The engine {bug.description}.{also}"
 
 
-def proof(found: Measurements) -> str:
+def proof(found: Measurements, bug: Bug) -> str:
     assert found.search
-    bug, several = found.search.bugs[0], len(found.search.bugs) > 1
     rows, of, close = bug.reproduces.rows, bug.reproduces.of, bug.reproduces.within_rounding
-    changed = f"When transformers is made to do {'all that we found' if several else 'the same'}, it"
+    if found.against_engine:
+        return f"That holds for each of the {count(of, 'prompt')} that differ so."
+    changed = f"When transformers is given {'the same bugs' if found.search.bugs[1:] else 'the same bug'}, it"
+    share = f"{rows:,} of {count(of, 'prompt')} that played no part in the search"
     if bug.faint:
-        return f"{changed} comes closer to the engine's odds on {rows:,} of {count(of, 'fresh prompt')}."
-    gives = "answer" if found.answered else "values"
-    text = f"{changed} gives the engine's {gives} on {rows:,} of {count(of, 'fresh prompt')}."
+        return f"{changed} comes closer to the engine's odds on {share}."
+    text = f"{changed} gives the engine's {'answer' if found.answered else 'values'} on {share}."
+    if rows < close == of:
+        return f"{text} On the others its odds match, and rounding tipped a close call."
     if found.search.whole:
-        tipped = " On the others its odds match, and rounding tipped a close call." * (rows < close == of)
-        return text + tipped
-    own = f" and on {count(bug.probes, 'plainer prompt')} of our own" * bool(bug.probes)
-    return f"{text} The odds match too on {close or 'none'} of them{own}, so more may be wrong."
+        return text
+    still = f"On {of - close:,} of those prompts the probabilities still differ, so there" if close < of else "There"
+    return f"{text} {still} may be another fault."
+
+
+def legend(bug: Bug) -> str:
+    """For the marks that its tokens hold."""
+    shown = "".join(piece for place in bug.tokens for ours, theirs, _ in place for piece in ours + theirs)
+    meanings = [f"{mark} stands for {meaning}" for mark, meaning in _MARKS.items() if mark in shown]
+    return f"In these tokens, {listed(meanings)}." if meanings else ""
 
 
 def unnamed(found: Measurements) -> str:

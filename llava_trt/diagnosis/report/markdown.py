@@ -4,7 +4,9 @@ import re
 from functools import partial
 from typing import Any
 
-from llava_trt.wording import count, listed, percent, printable
+from llava_trt.diagnosis.report import literals
+from llava_trt.diagnosis.report.summary import gaps
+from llava_trt.wording import count, percent, printable
 
 SHOWN_FLIPS = 10
 # GitHub takes 65,536 characters.
@@ -27,18 +29,24 @@ def _page(fields: dict[str, Any], longest: int) -> str:
     rival = f"{text(fields['reference'])} ({text(fields['reference_kind'])})" if fields["reference"] else "itself"
     lines += [f"{text(fields['model'])} against {rival}.", ""]
     lines += [f"- {text(line)}" for line in rest]
-    unseen = [stage for stage, status in fields["stages"].items() if status == "not checked"]
-    stages = [f"the stage{'s' * (len(unseen) > 1)} {listed(unseen, len(unseen))}"] if unseen else []
-    if gaps := [*stages, *fields["not_checked"]]:
-        lines += ["", "Not checked:", "", *(f"- {text(gap)}" for gap in gaps)]
+    lines += ["", "#### Next"] * bool(fields["next"])
+    for step in fields["next"]:
+        words = text(step["text"])
+        for name in step["files"]:
+            words = words.replace(as_code(name), f"[{as_code(name)}]({name})")
+        lines += ["", words]
+        if command := printable(step["command"] or "")[:longest]:
+            lines += ["", f"{_fence(command, 3)}sh", command, _fence(command, 3)]
+    if unchecked := gaps(fields):
+        lines += ["", "#### Not checked", "", *(f"- {text(gap)}" for gap in unchecked)]
     if flips := sorted(fields["flipped"], key=lambda flip: (flip["near_tie"], -float(flip["margin"] or 0))):
         shown = flips[:SHOWN_FLIPS]
         title = f"{len(shown)} of " * (len(shown) < len(flips)) + count(len(flips), "changed answer")
         lines += ["", f"<details><summary>{title}, the most confident first</summary>", ""]
         lines += ["| prompt | both say | then the reference | the engine | kind |", "|---|---|---|---|---|"]
-        lines += [f"| {' | '.join(map(text, _cells(flip)))} |" for flip in shown]
+        lines += ["| " + " | ".join(cell.replace("|", "\\|") for cell in _cells(flip)) + " |" for flip in shown]
         lines += ["", "</details>"]
-    return "\n".join([*lines, "", "report.html has the rest.", ""])
+    return "\n".join([*lines, "", "[report.html](report.html) has the rest.", ""])
 
 
 def _cells(flip: dict[str, Any]) -> list[str]:
@@ -48,16 +56,31 @@ def _cells(flip: dict[str, Any]) -> list[str]:
     def rest(side: str) -> str:
         said, odds = flip[side], parting and parting[side][side]
         text = said["error"] or said["text"][same:]
-        more = text[:CONTEXT] + "…" * (len(text) > CONTEXT) or "(ends)"
+        more = _reply(text[:CONTEXT] + "…" * (len(text) > CONTEXT)) or "(ends)"
         return more if odds is None else f"{more} ({percent(odds)})"
 
     shared = "…" * (same > CONTEXT) + flip["reference"]["text"][:same][-CONTEXT:]
     kind = "close call" if flip["near_tie"] else "confident" if parting else "other"
-    return [str(flip["index"])[:CONTEXT], shared, *map(rest, sides), kind]
+    return [as_text(str(flip["index"])[:CONTEXT]), _reply(shared), *map(rest, sides), kind]
+
+
+def _reply(text: str) -> str:
+    """In quotes, since a space or a line break at its edge may be all that differs."""
+    return text and as_code(repr(text))
 
 
 def as_text(text: str, longest: int = MOST_CHARACTERS) -> str:
-    """It stays text: no markup, link or mention comes of it. A word joiner breaks what a backslash does not."""
-    text = " ".join(printable(text[:longest] + "…" * (len(text) > longest)).split())
-    text = re.sub(r"[\\`*_\[\]<>|~&$!#]|^[-+=]", r"\\\g<0>", text)
-    return re.sub(r"[@#]|:(?=\S)|\bwww|\bGH(?=-\d)|^\d+(?=[.)] )", "\\g<0>\u2060", text, flags=re.IGNORECASE)
+    """It stays text: whatever could become markup, a link or a mention is set as code, where it is left alone."""
+    pieces = literals.split(printable(text[:longest] + "…" * (len(text) > longest)))
+    text = "".join(as_code(piece) if literal else re.sub(r"\s+", " ", piece) for piece, literal in pieces).strip()
+    return re.sub(r"^(\d+(?=[.)](?: |$))|(?=[-+=]))", r"\1\\", text)  # It would start a list.
+
+
+def as_code(text: str) -> str:
+    text = printable(text).replace("\n", " ")
+    padding = " " * ("`" in text)
+    return f"{_fence(text)}{padding}{text}{padding}{_fence(text)}"
+
+
+def _fence(text: str, least: int = 1) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

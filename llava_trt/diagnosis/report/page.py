@@ -2,15 +2,16 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import jinja2
 
 from llava_trt import __version__, wording
 from llava_trt.diagnosis.gate import gate
 from llava_trt.diagnosis.measurements import Measurements
-from llava_trt.diagnosis.report import charts, summary
+from llava_trt.diagnosis.report import bugs, charts, literals, summary
 from llava_trt.diagnosis.stages import TABLE
 from llava_trt.diagnosis.verdict import Judged
 from llava_trt.numerics.floor import FAULT_MULTIPLE, NOISE_MULTIPLE
@@ -23,7 +24,9 @@ SHOWN_FLIPS = 500
 THUMBNAIL = (240, 240)
 
 
-def render(found: Measurements, judged: Judged, cases: Sequence[Case], options: LoadOptions) -> str:
+def render(
+    found: Measurements, judged: Judged, fields: Mapping[str, Any], cases: Sequence[Case], options: LoadOptions
+) -> str:
     by_index, thumbnails = {case.index: case for case in cases}, dict[str, str]()
 
     def pictures(case: Case) -> list[str]:
@@ -35,7 +38,10 @@ def render(found: Measurements, judged: Judged, cases: Sequence[Case], options: 
     page = _template().render(
         found=found,
         judged=judged,
-        summary=summary,
+        said=summary.findings(found, judged),
+        asked=summary.asked(found),
+        steps=fields["next"],
+        gaps=summary.gaps(fields),
         budget=gate(found),
         table=TABLE,
         layout=charts,
@@ -59,6 +65,7 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {"number": wording.number, "counted": wording.count, "place": wording.place}
     environment.filters |= {"percent": wording.percent, "quoted": wording.quoted}
+    environment.filters |= {"literals": literals.split, "legend": bugs.legend}
     environment.filters["points"] = lambda points: " ".join(f"{x},{y}" for x, y in points)
     return environment.get_template("report.html")
 

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from llava_trt.diagnosis.gate import gate
@@ -18,19 +19,31 @@ SHOWN_DEVIANTS = 3
 
 
 class Account(NamedTuple):
-    """What a report leads with."""
+    """A cause, or the reason why there is no verdict."""
 
-    wrong: str
-    cost: str
-    fix: str
+    title: str
+    parts: dict[str, str]
+    """By label: what is wrong, what it costs, what to do, and any evidence."""
+    cause: Cause | None
+
+
+class Findings(NamedTuple):
+    """All that is said of a diagnosis, in order. Each view lays it out, and adds no judgement of its own."""
+
+    headline: str
+    opening: list[str]
+    accounts: list[Account]
+    closing: list[str]
 
 
 _CLOSE_CALL = "transformers itself was nearly undecided"
+_BY_VALUE = ("preprocess", "prompt", "vision", "projector", "encoder", "splice")
 
 
-def labels(found: Measurements) -> Account:
+def _parts(found: Measurements, *texts: str) -> dict[str, str]:
     """Of two engines, either may be the one that is right."""
-    return Account("What differs" if found.against_engine else "What is wrong", "What it costs", "What to do")
+    labels = ("What differs" if found.against_engine else "What is wrong", "What it costs", "What to do", "Evidence")
+    return {label: text for label, text in zip(labels, texts, strict=False) if text}
 
 
 def fault(found: Measurements) -> str:
@@ -61,9 +74,13 @@ def headline(found: Measurements, judged: Judged) -> str:
         text += f", {'each ' * (flips > 1)}where {_CLOSE_CALL}"
     elif flips:
         explained, unexplained = len(judged.explained), len(judged.unexplained)
-        ties = count(flips - explained - unexplained, "close call")
-        cause = "cause" if found.against_engine else "fault"
-        text += f": {explained:,} traced to a {cause}, {ties} and {unexplained:,} unexplained"
+        ties, traced = flips - explained - unexplained, f"traced to a {'cause' if found.against_engine else 'fault'}"
+        kinds = {f"{explained:,} {traced}": explained, count(ties, "close call"): ties}
+        kinds[f"{unexplained:,} unexplained"] = unexplained
+        if explained == flips:
+            text += f", and {'each' if flips > 1 else 'it'} was {traced}"
+        else:
+            text += f": {listed(kind for kind, total in kinds.items() if total)}"
     opening = "interrupted: " * found.interrupted + "of what failed before, " * (found.earlier is not None)
     return sentence(opening + found.worded(text))
 
@@ -80,21 +97,21 @@ def rechecked(found: Measurements, judged: Judged) -> list[str]:
 
 
 def account(found: Measurements, cause: Cause) -> Account:
-    wrong = (
-        bugs.wrong(found, cause.bug) if cause.bug else f"{_wrong(found, cause)} {found.reasons.get(cause.stage, '')}"
-    )
+    bug = cause.bug
+    wrong = bugs.wrong(found, bug) if bug else f"{_wrong(found, cause)} {found.reasons.get(cause.stage, '')}".strip()
     if cause.explored and len(cause.stages) == 1 and not found.reference:
         wrong = f"The fault is in {TABLE[cause.stage].name}."
-    accepted = " You accept it with --ignore." * cause.is_in(found.search.accepted if found.search else None)
-    return Account(f"{wrong.strip()} {_trigger(cause)}".strip() + accepted, cost(found, cause), cause.fix)
+    wrong = " ".join([wrong, *(one.trigger.description for one in cause.conditions if one.trigger)])
+    wrong += " You accept it with --ignore." * cause.is_in(found.search.accepted if found.search else None)
+    evidence = " ".join([*cause.sentences, bugs.proof(found, bug) if bug else ""]).strip()
+    parts = _parts(found, wrong, cost(found, cause), advice(found, cause)[0], evidence)
+    return Account(f"{fault(found).capitalize()}: {listed(cause.stages, len(TABLE), 'or')}", parts, cause)
 
 
-def _trigger(cause: Cause) -> str:
-    sentences = []
-    for trigger in filter(None, (one.trigger for one in cause.conditions)):
-        script = f", and {trigger.script} tests for it" * bool(trigger.script)
-        sentences.append(trigger.description + f" The request is {trigger.request}{script}." * bool(trigger.request))
-    return " ".join(sentences)
+def advice(found: Measurements, cause: Cause) -> tuple[str, str]:
+    """The words, and the command that ends them. Only a known reason has one, so outside text cannot pose as it."""
+    words, start, rest = cause.fix.partition(": llava-trt ")
+    return (f"{words}.", f"llava-trt {rest}") if start and cause.stage in found.reasons else (cause.fix, "")
 
 
 def explored(found: Measurements) -> str:
@@ -123,39 +140,58 @@ def _wrong(found: Measurements, cause: Cause) -> str:
 def doubtful(found: Measurements, judged: Judged) -> Account:
     """For a result that is neither a pass nor a fault."""
     doubt = judged.doubts[0] if judged.doubts else "Answers differ, though every stage that was checked agrees."
+    changed = f"{count(len(found.flips), 'answer')} changed here." if found.flips else "No answer changed here."
+    costs = changed if found.answered and found.rows else "That is unknown."
+    fix = f"{remedy(found, judged)[0]} Then diagnose again."
+    parts = _parts(found, f"This run could not tell. {doubt}", costs, fix)
+    return Account(f"Neither a pass nor a {fault(found)}", parts, None)
+
+
+def remedy(found: Measurements, judged: Judged) -> tuple[str, dict[str, Any]]:
+    """What would settle an inconclusive result: in words, and as keywords for the next diagnosis."""
     unsettled = {check.name for check in found.checks if check.unsettled}
     if unsettled & {REFERENCE_CONTROL, PLAIN_CONTROL}:
-        fix = "Do not rely on this run, since the reference is unsteady. Record its traces again, on a CPU."
-    elif found.against_engine and not (found.unmeasured or judged.doubts[len(unsettled) :]):
-        fix = "Diagnose again on more prompts, or against the checkpoint, and read report.html for the details."
-    elif unsettled or not judged.doubts:
-        fix = "Diagnose again on more prompts and with a higher --controls, and read report.html for the details."
-    elif not (found.reference or found.interrupted or found.lapsed):
-        fix = "Name the checkpoint with --reference, and diagnose again."
-    elif not found.unmeasured:
-        fix = "Diagnose again with a higher --explore, and read the table of conditions in report.html."
-    elif found.interrupted:
-        fix = "Diagnose again." + " What transformers has answered is kept." * bool(
-            found.reference and not found.against_engine
-        )
-    elif found.lapsed:
-        fix = "See the engine's log for why requests failed. If a server is only slow, raise --timeout."
-    else:
-        fix = "Supply what could not be measured, and diagnose again."
-    changed = f"{count(len(found.flips), 'answer')} changed here." if found.flips else "No answer changed here."
-    return Account(
-        f"That is not certain. {doubt}", changed if found.answered and found.rows else "That is unknown.", fix
-    )
+        return "Do not rely on this run, since the reference is unsteady. Record its traces again, on a CPU.", {}
+    if found.against_engine and not (found.unmeasured or judged.doubts[len(unsettled) :]):
+        return "Use more prompts, or give the checkpoint as the reference.", {}
+    if unsettled or not judged.doubts:
+        by_stage = found.followed and not found.against_engine
+        more = {"limit": None, "controls": max(32, 2 * len(found.followed))} if by_stage else {}
+        return "Use more prompts" + ", and check more of them stage by stage with --controls" * bool(more) + ".", more
+    if not (found.reference or found.interrupted or found.lapsed):
+        return "Name the checkpoint with --reference.", {"reference": "CHECKPOINT"}
+    if not found.unmeasured:
+        return "Send more requests of our own, with a higher --explore.", {"explore": max(2000, 2 * found.explored)}
+    if found.interrupted:
+        kept = "What transformers has answered is kept. " * bool(found.reference and not found.against_engine)
+        return f"{kept}Allow time for the rest.", {}
+    if found.lapsed:
+        return "See the engine's log for why requests failed. If a server is only slow, raise --timeout.", {}
+    if any("--dtype" in gap for gap in found.unmeasured):
+        return "Find out which dtype the engine computes in, and give it with --dtype.", {"dtype": "DTYPE"}
+    return "A pass needs what was not measured, so remove the obstacle that is named here.", {}
 
 
 def agreement(found: Measurements, judged: Judged) -> str:
+    """A hidden value is left out, even if its stage agrees by what follows it. It is listed as not checked."""
     paths_agree = judged.stages["prefill"] != "drifts" and judged.stages["decode"] != "drifts"
     agreeing = [
         facts.agrees
         for stage, facts in TABLE.items()
-        if facts.agrees and judged.stages[stage] == "agrees" and (stage != "language" or paths_agree)
+        if facts.agrees
+        and judged.stages[stage] == "agrees"
+        and (stage != "language" or paths_agree)
+        and (stage not in _BY_VALUE or facts.links[-1].output in found.shown)
     ]
-    return f"These agree with {found.rival}, up to rounding: {listed(agreeing)}." if agreeing else ""
+    opening = f"Apart from the {fault(found)}{'s' * (len(judged.causes) > 1)}, nothing" if judged.causes else "Nothing"
+    return f"{opening} beyond rounding was found in {listed(agreeing, joiner='or')}." if agreeing else ""
+
+
+def gaps(fields: Mapping[str, Any]) -> list[str]:
+    unseen = [TABLE[stage].name for stage, status in fields["stages"].items() if status == "not checked"]
+    stages = [f"these stages, each by itself: {listed(unseen, len(unseen))}"] if unseen else []
+    # A name from code keeps its case.
+    return [f"{gap}." if "_" in gap.partition(" ")[0] else sentence(gap) for gap in [*stages, *fields["not_checked"]]]
 
 
 def all_clear(found: Measurements, judged: Judged) -> str:
@@ -176,12 +212,8 @@ def worth(found: Measurements, judged: Judged) -> str:
         return ""
     basis = f"This rests on {count(evidence.tokens, 'token')} from {count(evidence.requests, 'request')}"
     basis += "." if evidence.has_odds else ", and on their text alone, as the engine gives no log-probabilities."
-    least = f"a mean KL of about {number(evidence.sensitivity)}"
-    return f"{basis} A {fault(found)} that moves the odds by {least} would have shown, and a smaller one may not have."
-
-
-def title(cause: Cause) -> str:
-    return listed(cause.stages, len(TABLE), "or")
+    least = f"A {fault(found)} that moves the odds by a mean KL of about {number(evidence.sensitivity)}"
+    return f"{basis} {least} would have shown, and a smaller one may not have. A KL of 0 means the same odds."
 
 
 def cost(found: Measurements, cause: Cause) -> str:
@@ -192,7 +224,7 @@ def cost(found: Measurements, cause: Cause) -> str:
     if cause.explored and found.rows and not found.own_data:
         return "Your data never triggers it, as it was asked here. Any request like that one can go wrong."
     if cause.explored or found.own_data:
-        return "That depends on your data. Give it with --data to count the answers."
+        return "That depends on your data, as only requests of our own were sent. Give yours with --data to find out."
     if not found.flips:
         return (
             "It changed no answer here, and may on other data." if found.answered and found.rows else "That is unknown."
@@ -202,9 +234,11 @@ def cost(found: Measurements, cause: Cause) -> str:
         tried = swap.flips if swap else sum(flip.index in found.followed for flip in found.flips)
         opening = TABLE[cause.stage].swap if len(cause.stages) == 1 else "With transformers' stages in their place"
         if found.search and not (cause.swapped or found.against_engine):
-            opening, tried = "With this bug alone mended", len({i for bug in found.search.bugs for i in bug.flips})
+            opening = f"With this bug {'alone ' * (len(found.search.bugs) > 1)}mended"
+            tried = len({index for bug in found.search.bugs for index in bug.flips})
         some = "all" if cause.restores == tried > 1 else f"{cause.restores or 'none'} of the"
         answers = "the changed answer" if cause.restores == tried == 1 else f"{some} {count(tried, 'changed answer')}"
+        answers = "both changed answers" if cause.restores == tried == 2 else answers
         text = f"{found.worded(opening)}, {answers}{' that we tried' * (tried < len(found.flips))}"
         text += f" come{'s' * (cause.restores <= 1)} back"
         if swap and swap.broken:
@@ -252,16 +286,25 @@ def remainder(found: Measurements, judged: Judged) -> str:
 def quality(found: Measurements) -> str:
     """Different and worse are separate findings."""
     accuracy = found.accuracy
-    if accuracy is None or not found.flips:
+    if accuracy is None or not found.flips or not (accuracy["engine"] or accuracy["reference"]):
         return ""
     lost, gained, p_value = accuracy["right_to_wrong"], accuracy["wrong_to_right"], accuracy["p_value"]
+    # The cards show prompts, and the score counts questions.
+    whole = " A question counts as right only if it is right in every order of its options." * _rotated(found)
+    if not (lost or gained):
+        return f"The score is {accuracy['engine']:.1f}% on both sides, which get the same questions right.{whole}"
     finding = "Different, but not shown to be worse"
     if p_value < SIGNIFICANCE:
         finding = "Different, and worse" if lost > gained else "Different, and it scores higher"
     return (
         f"{finding}: the engine gets {accuracy['engine']:.1f}% of the questions right, and {found.rival} "
-        f"{accuracy['reference']:.1f}% ({lost:,} lost, {gained:,} gained, p = {p_value:.2g})."
+        f"{accuracy['reference']:.1f}%. It loses {count(lost, 'question')} and gains {gained:,} "
+        f"(p = {p_value:.2g}).{whole}"
     )
+
+
+def _rotated(found: Measurements) -> bool:
+    return 0 < found.questions < found.rows
 
 
 def deviants(found: Measurements) -> list[str]:
@@ -282,25 +325,29 @@ def degeneracy(found: Measurements) -> str:
 
 def asked(found: Measurements) -> str:
     rotated = f" ({count(found.questions, 'question')}, each with its options rotated)"
-    return count(found.rows, "prompt") + rotated * (0 < found.questions < found.rows)
+    return count(found.rows, "prompt") + rotated * _rotated(found)
 
 
-def summary(found: Measurements, judged: Judged) -> list[str]:
-    """What is wrong, what it costs and what to do come first, and the evidence after them."""
+def findings(found: Measurements, judged: Judged) -> Findings:
     budget, doubts = gate(found), judged.doubts
     accounts = [account(found, cause) for cause in judged.causes]
     if judged.verdict == "inconclusive":
         accounts, doubts = [doubtful(found, judged), *accounts], doubts[1:]
-    lines = [headline(found, judged), *rechecked(found, judged), budget.account if budget else ""]
-    lines += [all_clear(found, judged), worth(found, judged)]
-    for at, one in enumerate(accounts, 1):
-        which = f" ({at} of {len(accounts)})" * (len(accounts) > 1)
-        lines += [f"{label}{which}: {text}" for label, text in zip(labels(found), one, strict=True)]
-    lines.append(quality(found))
-    lines += [f"Evidence ({title(cause)}): {cause.evidence}" for cause in judged.causes]
-    lines += [*deviants(found), agreement(found, judged), explored(found), remainder(found, judged)]
-    lines += [f"Both sides were given {asked(found)}." * (0 < found.questions < found.rows), *doubts]
-    return [line for line in [*lines, degeneracy(found), *found.notes, found.reference_settings] if line]
+    opening = [*rechecked(found, judged), budget.account if budget else "", all_clear(found, judged)]
+    opening.append(worth(found, judged))
+    closing = [quality(found), *deviants(found), agreement(found, judged), explored(found), remainder(found, judged)]
+    closing += [f"Both sides were given {asked(found)}." * _rotated(found), *doubts]
+    closing += [degeneracy(found), *found.notes, found.reference_settings]
+    return Findings(headline(found, judged), list(filter(None, opening)), accounts, list(filter(None, closing)))
+
+
+def summary(found: Measurements, judged: Judged) -> list[str]:
+    said = findings(found, judged)
+    lines = [said.headline, *said.opening]
+    for at, one in enumerate(said.accounts, 1):
+        which = f" ({at} of {len(said.accounts)})" * (len(said.accounts) > 1)
+        lines += [f"{label}{which}: {text}" for label, text in one.parts.items()]
+    return lines + said.closing
 
 
 def result(found: Measurements, judged: Judged) -> dict[str, Any]:
@@ -314,6 +361,7 @@ def result(found: Measurements, judged: Judged) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "verdict": judged.verdict,
         "summary": summary(found, judged),
+        "next": [],
         "model": found.model,
         "engine": found.engine,
         "reference": found.reference or None,
@@ -344,7 +392,7 @@ def _cause(found: Measurements, cause: Cause) -> dict[str, Any]:
     return {
         "stage": cause.stage,
         "stages": list(cause.stages),
-        "evidence": cause.evidence,
+        "evidence": " ".join(cause.sentences) or (bugs.proof(found, bug) if bug else ""),
         "restores": cause.restores,
         "breaks": len(swap.broken) if swap and swap.agreeing else None,
         "fix": cause.fix,

@@ -87,13 +87,17 @@ def _edit_in_words(left: str, old: str, right: str, new: str) -> str:
         named = {TEXT: f"{word} the user's text", START: "at the start", END: "at the end"}
         return named.get(anchor.strip(), f"{word} {quoted(anchor.strip())}") if anchor else ""
 
+    def spelt(text: str) -> str:
+        """Spaces between quotes are hard to see, and harder to count."""
+        return quoted(text) if text.strip(" ") else "a space" if text == " " else f"{len(text)} spaces"
+
     if old and new.startswith(old):
         old, new = "", new.removeprefix(old)
     elif old and new.endswith(old):
         old, new = "", new.removesuffix(old)
-    action = f"puts {quoted(new)} for {quoted(old)}" if old and new else f"drops {quoted(old)}"
+    action = f"replaces {spelt(old)} with {spelt(new)}" if old and new else f"drops {spelt(old)}"
     where = ", ".join(filter(None, [place("after", left), place("before", right)])) or "in the template"
-    return f"{action if old else f'adds {quoted(new)}'} {where}"
+    return f"{action if old else f'adds {spelt(new)}'} {where}"
 
 
 @entry("prompt-tokens", "prompt", "words", _edit_in_words, _FIX, _joints, stacks=True)
