@@ -56,7 +56,7 @@ QUICK = {
 
 
 def test_the_matrix_covers_every_stage():
-    assert {stage for name in QUICK for stage in FAULTS[name].stages} == set(STAGES)
+    assert {stage for name in QUICK for stage in FAULTS[name].stages} == set(STAGES) - {"encoder"}  # LLaVA has none.
     assert FAULTS.keys() >= EVIDENCE.keys() | FLIPPING
     assert min(len(FAULTS), len(HEALTHY)) >= 20
 
