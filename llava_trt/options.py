@@ -106,3 +106,8 @@ class LoadOptions(BuildOptions):
 
 def flag_for(option: str) -> str:
     return "--" + option.replace("_", "-")
+
+
+def is_coarse(weights: str | None) -> bool:
+    """Whether an engine with such weights rounds its activations to 8 bits, which magnifies any small change."""
+    return weights not in (None, "int16")

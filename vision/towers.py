@@ -34,7 +34,7 @@ SIZES = {
 # trtllm runs its tower on tensorrt. The first is the reference.
 SETTINGS = [
     *(("hf", dtype) for dtype in ("float32", "float16", "bfloat16")),
-    *(("onnx", dtype) for dtype in ("float32", "float16", "bfloat16", "int8")),
+    *(("onnx", dtype) for dtype in ("float32", "float16", "bfloat16", "int16", "int8")),
     *(("tensorrt", dtype) for dtype in ("float32", "float16", "bfloat16")),
 ]
 
@@ -43,7 +43,7 @@ def measure(tower: str, checkpoint: str | Path, repeats: int) -> Iterator[dict[s
     """Every setting gets the reference's pixels for one tile."""
     pixels = expected = None
     for backend, precision in SETTINGS:
-        option = {"vision_weights" if precision == "int8" else "vision_dtype": precision}
+        option = {"vision_weights" if precision.startswith("int") else "vision_dtype": precision}
         row = {"tower": tower, "backend": backend, "precision": precision}
         try:
             model = llava_trt.load(checkpoint, backend=backend, tiling=False, allow_failed_check=True, **option)

@@ -38,7 +38,7 @@ from llava_trt.storage import cache_dir, write_text
 logger = logging.getLogger(__name__)
 
 # Of the folder in the cache, and of the method that fills it.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @contextmanager
@@ -139,7 +139,6 @@ def _rungs(checkpoint: Checkpoint, offers: Offers, kind: str | None) -> list[Run
         outputs, inputs = checkpoint.weights.shapes[f"{module}.weight"]
         scheme = scheme_for(module, inputs, kind)
         limit += outputs * inputs * (scheme.bits + (32 + 4 * (scheme.bits == 4)) / scheme.block) / 8
-    limit *= 0.997  # A plan has more tensors, and the file pads each to a page.
     return [rung for rung in rungs if rung.nbytes <= limit] or rungs[:1]
 
 

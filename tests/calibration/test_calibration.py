@@ -274,12 +274,12 @@ def test_a_log_about_one_image_is_taken_less_its_overlong_request(build, tmp_pat
     assert (built.status, "Request r600 is left out" in built.err) == (0, True)
 
 
-def test_only_a_calibrated_manifest_has_the_new_format_and_the_last_still_opens(build, models, tmp_path):
+def test_only_a_quantised_manifest_has_the_new_format_and_the_last_still_opens(build, models, tmp_path):
     build("--weights", "int8")
     ours, plain = (
         json.loads((at / "llava-trt-engine.json").read_text()) for at in (tmp_path / "engine", models("llava").folder)
     )
-    assert (ours["format_version"], plain["format_version"], "calibration" in plain) == (3, 1, False)
+    assert (ours["format_version"], plain["format_version"], "calibration" in plain) == (4, 1, False)
     del ours["calibration"]["held_back"]["groups"], ours["calibration"]["held_back"]["kl_bound"]
     (tmp_path / "engine" / "llava-trt-engine.json").write_text(json.dumps(ours | {"format_version": 2}))
     llava_trt.load(tmp_path / "engine").close()

@@ -126,7 +126,10 @@ def test_an_engine_whose_graphs_would_not_fit_never_runs_beside_the_reference(be
         sessions.update([opened] if path.name.startswith("decoder") else [])
         return opened
 
-    folder = bench.engine(weights="int4").folder
+    folder, run = bench.engine().folder, runner.OnnxRunner._run
+    monkeypatch.setattr(
+        runner.OnnxRunner, "_run", lambda self, slot, x, *rest, **taps: run(self, slot, 2 * x, *rest, **taps)
+    )
     monkeypatch.setattr(reference, "load", load)
     monkeypatch.setattr(session, "open_session", opening)
     for module in (sides, runner):

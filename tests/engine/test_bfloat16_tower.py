@@ -52,5 +52,5 @@ def test_the_telemetry_package_is_never_loaded():
 
 
 def test_it_cannot_also_be_int8(checkpoints):
-    with pytest.raises(llava_trt.UserError, match="either bfloat16 or int8"):
+    with pytest.raises(llava_trt.UserError, match="either bfloat16 or quantised"):
         llava_trt.load(checkpoints("llava"), backend="onnx", vision_dtype="bfloat16", vision_weights="int8")

@@ -35,8 +35,10 @@ def explain_quantising(study: Study, data: str, options: DiagnoseOptions) -> boo
         found.add("language", "costliest layers", evidence, error=1, decisive=False)
     if (budget := gate(found)) and budget.passed:
         found.advice["language"] = "Nothing, since the engine is within its budget."
+    elif manifest.settings.weights == "int16":
+        found.advice["language"] = "Build it without quantising, or accept a difference this small with --allow-kl."
     else:
-        finer = " or with --weights int8" * (manifest.settings.weights == "int8-per-channel")
+        finer = f" or with --weights {'int16' if manifest.settings.weights == 'int8' else 'int8'}"
         found.advice["language"] = (
             f"Build it without quantising{finer}, or calibrate it. This gives the smallest engine whose odds stay "
             f"within --max-kl of the original's: {_command(study, manifest, data, options)}"

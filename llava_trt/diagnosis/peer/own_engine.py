@@ -15,6 +15,7 @@ from llava_trt.diagnosis.subjects.protocol import Query, Subject
 from llava_trt.engine.model import Model
 from llava_trt.errors import UserError
 from llava_trt.numerics.metrics import log_softmax
+from llava_trt.options import is_coarse
 
 
 class OwnEngine(Subject):
@@ -25,7 +26,7 @@ class OwnEngine(Subject):
     def __init__(self, model: Model) -> None:
         self._model, settings = model, model.settings
         self.name, self.label, self.advice = model.name, f"{settings.backend}, {settings.dtype}", advice_for(model)
-        self.dtype, self.rounds_activations = settings.dtype, bool(settings.weights)
+        self.dtype, self.rounds_activations = settings.dtype, is_coarse(settings.weights)
         self.max_seq_len = model.pipeline.language.limits.max_seq_len
         self.spell = cache(self._spell)
 

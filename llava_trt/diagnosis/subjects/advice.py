@@ -33,6 +33,7 @@ def _language(model: Model) -> str | None:
         return None
     if settings.weights:
         finer = ", or with --weights int8" * (settings.weights in ("int4", "int8-per-channel"))
+        finer += ", or with --weights int16" * (settings.weights == "int8" and settings.backend == "onnx")
         smaller = " Unquantised, --dtype float16 takes half of float32's room." * (settings.dtype == "float32")
         return f"Quantised weights move the logits. Build without --weights{finer}.{smaller}"
     finer = {"bfloat16": "--dtype float16 or float32", "float16": "--dtype float32"}.get(settings.dtype, "")

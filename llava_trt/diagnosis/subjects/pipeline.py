@@ -25,7 +25,7 @@ from llava_trt.engine.model import Model, is_custom
 from llava_trt.engine.nvidia_example import as_nvidia_runs_it, nvidia_prompter, runs_nvidia_example
 from llava_trt.errors import UserError
 from llava_trt.language.request import Capability
-from llava_trt.options import LoadOptions
+from llava_trt.options import LoadOptions, is_coarse
 from llava_trt.requests.cases import Case
 from llava_trt.storage import expanded
 
@@ -74,7 +74,7 @@ class PipelineSubject(Subject):
         self._prompted_by_nvidia = runs_nvidia_example(model) and nvidia_prompter(model) is not None
         if self._prompted_by_nvidia:
             self.raw_prompts, self.advice = False, {**self.advice, "prompt": _NVIDIAS_PROMPT}
-        self.rounds_activations = bool(facts.settings.weights)
+        self.rounds_activations = is_coarse(facts.settings.weights)
         points = set(INPUT_POINTS)
         inner = {shown for capability, shown in _SHOWN_BY.items() if capability in facts.capabilities}
         inner |= {"tower_layers"} if facts.tower_taps else set()

@@ -15,6 +15,7 @@ from llava_trt.diagnosis.recording.traces import Record
 from llava_trt.diagnosis.subjects.protocol import Query, Subject
 from llava_trt.errors import validated
 from llava_trt.multiple_choice.remote import to_response
+from llava_trt.options import is_coarse
 from llava_trt.prompt.conversation import Conversation, Message
 from llava_trt.requests.cases import Case
 from llava_trt.vision.pixels import ImageFile
@@ -47,7 +48,7 @@ class ServerSubject(Subject):
         self.shows = dialect.shows | {"text", "odds", "prompt_tokens"}
         self.takes = dialect.takes | {"requests", "settings", "streams", "cancelling"}
         self.stated_limit, self.served = _stated_limit(server.card), server.card.get("root") or server.card.get("id")
-        self.dtype, self.rounds_activations = dialect.dtype, dialect.weights is not None
+        self.dtype, self.rounds_activations = dialect.dtype, is_coarse(dialect.weights)
         self.concurrency, self.hints, self.advice = server.options.concurrency, dialect.hints, dialect.advice
         self.spell = dialect.spell
         self._prompts: dict[str, PromptIds | None] = {}
