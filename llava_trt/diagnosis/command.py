@@ -99,7 +99,7 @@ def diagnose(
                 found.repeat = to_repeat(given, arguments, work.cases, found, judged)
             can_ask = not arguments.kind or "requests" in arguments.kind.takes
             asked = Run({"model": model, **given}, Path(expanded(output)), files, can_ask)
-            fields["next"] = [step._asdict() | {"files": list(step.files)} for step in next_steps(found, judged, asked)]
+            fields["next"] = [step.fields() for step in next_steps(found, judged, asked)]
             files |= {
                 MEASUREMENTS_FILE: found.model_dump_json(indent=1) + "\n",
                 RESULT_FILE: json.dumps(fields, indent=1) + "\n",

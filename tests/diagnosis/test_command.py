@@ -31,7 +31,7 @@ def test_a_quantised_engine_is_drift_and_the_saved_measurements_give_the_same_ve
     }
     assert json.loads((tmp_path / "diagnosis.json").read_text()) == found
     saved = Measurements.model_validate_json((tmp_path / "measurements.json").read_text())
-    assert result(saved, judge(saved)) == found | {"next": []}
+    assert result(saved, judge(saved)) == found
     assert found["next"][0]["command"].startswith("llava-trt build ")
 
 

@@ -203,7 +203,7 @@ def test_a_triggers_files_are_linked_and_its_script_is_given_the_url(page):
     found = measured(
         conditions=[Tried(name="a stream", family="reply", status="differs", span=("detokenize",), trigger=trigger)]
     )
-    fields = summary.result(found, judge(found)) | {"next": [step._asdict() for step in steps_of(found)]}
+    fields = summary.result(found, judge(found)) | {"next": [step.fields() for step in steps_of(found)]}
     for html in (render(found, judge(found), fields, [], LoadOptions()), rendered(markdown(fields))):
         page.set_content(html)
         assert [name for name in files.values() if not page.locator(f"a[href='{name}']").count()] == []
@@ -233,11 +233,11 @@ def test_a_command_repeats_no_prompt():
 
 def test_a_narrow_terminal_breaks_no_command_and_no_quotation(monkeypatch, capsys):
     found = measured(check("language", 11), reasons={"language": "It puts 'a b c d e f g h i j k l m n o p  ' there."})
-    found.advice["language"] = f"Calibrate it: {(command := 'llava-trt build model -o calibrated --max-kl 0.01')}"
-    fields = summary.result(found, judge(found)) | {"next": [step._asdict() for step in steps_of(found)]}
+    command = "llava-trt build model -o calibrated --max-kl 0.01"
+    found.advice["language"] = f"Calibrate it. This does so: {command}"
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     monkeypatch.setenv("COLUMNS", "30")
-    show_diagnosis(fields, None)
+    show_diagnosis(summary.result(found, judge(found)), None)
     out = capsys.readouterr().out
     assert (f"\n    {command}\n" in out, "'a b c d e f g h i j k l m n o p  '" in out) == (True, True)
 

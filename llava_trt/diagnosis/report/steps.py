@@ -5,25 +5,19 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from llava_trt.client.options import is_url
 from llava_trt.diagnosis.gate import gate
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.options import BUG_REPORT_FILE, SCRIPT_DATA_FILE, SCRIPT_FILE, SCRIPT_STEPS_FILE
 from llava_trt.diagnosis.report import summary
+from llava_trt.diagnosis.report.summary import Step
 from llava_trt.diagnosis.verdict import Judged
 from llava_trt.options import flag_for
 from llava_trt.wording import listed
 
 _NOT_FOR_A_RECHECK = ("allow_flips", "allow_kl", "search_seconds")
-
-
-class Step(NamedTuple):
-    text: str
-    command: str | None = None
-    files: tuple[str, ...] = ()
-    """Those in the report's folder that the text names."""
 
 
 @dataclass(frozen=True)
@@ -88,8 +82,8 @@ def _after_a_fault(found: Measurements, judged: Judged, run: Run) -> list[Step]:
     if found.logged:
         text = "To count the changed answers, put the engine's address in the place of URL"
         return _again(found, run, text, {"model": "URL", "data": run.given["model"]})
-    if command := next(filter(None, (summary.advice(found, cause)[1] for cause in judged.causes)), None):
-        return [Step("Build the calibrated engine.", command)]
+    if advised := summary.advised(found, judged):
+        return advised
     if (budget := gate(found)) and budget.passed:
         return []
     known = dict.fromkeys([*_NOT_FOR_A_RECHECK, *(found.repeat.keywords if found.repeat else ())])

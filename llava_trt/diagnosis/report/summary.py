@@ -27,6 +27,16 @@ class Account(NamedTuple):
     cause: Cause | None
 
 
+class Step(NamedTuple):
+    text: str
+    command: str | None = None
+    files: tuple[str, ...] = ()
+    """Those in the report's folder that the text names."""
+
+    def fields(self) -> dict[str, Any]:
+        return self._asdict() | {"files": list(self.files)}
+
+
 class Findings(NamedTuple):
     """All that is said of a diagnosis, in order. Each view lays it out, and adds no judgement of its own."""
 
@@ -104,14 +114,22 @@ def account(found: Measurements, cause: Cause) -> Account:
     wrong = " ".join([wrong, *(one.trigger.description for one in cause.conditions if one.trigger)])
     wrong += " You accept it with --ignore." * cause.is_in(found.search.accepted if found.search else None)
     evidence = " ".join([*cause.sentences, bugs.proof(found, bug) if bug else ""]).strip()
-    parts = _parts(found, wrong, cost(found, cause), advice(found, cause)[0], evidence)
+    parts = _parts(found, wrong, cost(found, cause), _advice(found, cause)[0], evidence)
     return Account(f"{fault(found).capitalize()}: {listed(cause.stages, len(TABLE), 'or')}", parts, cause)
 
 
-def advice(found: Measurements, cause: Cause) -> tuple[str, str]:
-    """The words, and the command that ends them. Only a known reason has one, so outside text cannot pose as it."""
+def _advice(found: Measurements, cause: Cause) -> tuple[str, list[Step]]:
+    """A last sentence that gives a command becomes a step. Only a known reason has one, so outside text cannot."""
     words, start, rest = cause.fix.partition(": llava-trt ")
-    return (f"{words}.", f"llava-trt {rest}") if start and cause.stage in found.reasons else (cause.fix, "")
+    if not (start and cause.stage in found.reasons):
+        return cause.fix, []
+    before, stop, last = words.rpartition(". ")
+    return before + stop.strip(), [Step(f"{last}.", f"llava-trt {rest}")]
+
+
+def advised(found: Measurements, judged: Judged) -> list[Step]:
+    """The steps that need no report folder."""
+    return [step for cause in judged.causes for step in _advice(found, cause)[1]]
 
 
 def explored(found: Measurements) -> str:
@@ -189,7 +207,7 @@ def agreement(found: Measurements, judged: Judged) -> str:
 
 def gaps(fields: Mapping[str, Any]) -> list[str]:
     unseen = [TABLE[stage].name for stage, status in fields["stages"].items() if status == "not checked"]
-    stages = [f"these stages, each by itself: {listed(unseen, len(unseen))}"] if unseen else []
+    stages = [f"these stages, each by itself: {listed(unseen, len(unseen))}"] if unseen and fields["reference"] else []
     # A name from code keeps its case.
     return [f"{gap}." if "_" in gap.partition(" ")[0] else sentence(gap) for gap in [*stages, *fields["not_checked"]]]
 
@@ -361,7 +379,7 @@ def result(found: Measurements, judged: Judged) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "verdict": judged.verdict,
         "summary": summary(found, judged),
-        "next": [],
+        "next": [step.fields() for step in advised(found, judged)],
         "model": found.model,
         "engine": found.engine,
         "reference": found.reference or None,
