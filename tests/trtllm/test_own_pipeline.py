@@ -3,10 +3,11 @@
 import json
 import socket
 import subprocess
-from contextlib import contextmanager
-from unittest.mock import patch
+from contextlib import closing, contextmanager
+from unittest.mock import Mock, patch
 
 import httpx2
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -14,14 +15,20 @@ import transformers
 
 import llava_trt
 from llava_trt.backends.trtllm.interpreter import find_interpreter, worker_environment
+from llava_trt.backends.trtllm.worker import wire
 from llava_trt.client.chat import chat_request
 from llava_trt.client.dialects import trtllm
 from llava_trt.client.dialects.tensors import encoded_rows
+from llava_trt.diagnosis.explore import pictures, probes
+from llava_trt.diagnosis.recording.failures import Failed
+from llava_trt.diagnosis.subjects import trtllm as subjects
+from llava_trt.diagnosis.subjects.protocol import Query
+from llava_trt.errors import UserError
 from llava_trt.options import BuildOptions
 from llava_trt.prompt.conversation import Conversation, Message
 from llava_trt.vision.pixels import ImageFile
 from tests.server.support import wait_until
-from tests.stand_ins.trtllm import release
+from tests.stand_ins.trtllm import install, release
 from tests.stand_ins.trtllm_library.serve import trtllm_serve
 from tests.support import tiny, tiny_others
 from tests.trtllm.support import releases, require_gpu
@@ -163,11 +170,64 @@ def test_a_checkpoint_that_it_cannot_load_whole_is_sent_to_our_back_end(cli, che
         ("trtllm:{}", ("--weights", "int8"), "cannot apply"),
         ("trtllm:{}", ("--max-batch-size", 2), "--max-batch-size cannot apply"),
         ("trtllm:{}", ("--device", "cpu"), "not on cpu"),
+        ("trtllm:{}", ("--dtype", "bfloat16"), "which is float16. Leave out --dtype bfloat16"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(cli, llava_next, no_engines, tmp_path, name, flags, message):
     outcome = cli("diagnose", name.format(llava_next), "--trtllm-python", no_engines.python, *flags, "-o", tmp_path)
     assert (outcome.status, message in " ".join(outcome.err.split())) == (2, True), outcome.err
+
+
+@pytest.fixture
+def with_no_worker(tmp_path, no_engines, monkeypatch):
+    worker = Mock(offer={"reads_images": True, "prompt_embeds": False}, call=lambda _: wire.Message("result"))
+    monkeypatch.setattr(subjects, "open_whole", lambda *_: worker)
+
+    def subject(config, **options):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return subjects.TrtllmSubject(f"trtllm:{tmp_path}", trtllm_python=no_engines.python, **options)
+
+    return subject
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype"),
+    [
+        ({"torch_dtype": "bfloat16", "text_config": "odd", "max_position_embeddings": "many"}, "bfloat16"),
+        ({"dtype": "float16", "text_config": {"dtype": "bfloat16"}}, None),
+        ({"dtype": ["odd"]}, None),
+    ],
+)
+def test_it_states_the_dtype_if_the_config_has_only_one(with_no_worker, config, dtype):
+    subject = with_no_worker(config)
+    assert (subject.dtype, subject.max_seq_len) == (dtype, subjects.MAX_SEQ_LEN)
+
+
+def test_a_checkpoints_own_code_needs_trust(with_no_worker, tmp_path):
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"auto_map": {"AutoProcessor": "own.Processor"}}))
+    with pytest.raises(UserError, match="--trust-remote-code"):
+        with_no_worker({})
+    with_no_worker({}, trust_remote_code=True)
+
+
+def test_pixels_in_an_unknown_layout_do_not_count_as_shown(with_no_worker):
+    subject = with_no_worker({})
+    assert subject.show("pixel_values", Query(probes.about(pictures.plain())[0])) is None
+    assert {"rgb", "pixel_values"} & subject.shows == {"rgb"}
+
+
+@pytest.mark.peers
+def test_a_crash_in_the_engine_is_a_lapse_and_a_refusal_is_none(llava_next, tmp_path, monkeypatch):
+    monkeypatch.setenv("TLLM_WORKER_USE_SINGLE_PROCESS", "1")
+    python, case = install(tmp_path, "1.3.0").python, probes.about(pictures.plain())[0]
+    with (tmp_path / "tensorrt_llm" / "inputs" / "utils.py").open("a") as file:
+        file.write("from tests.stand_ins.trtllm_library.vision import LlavaNext\nLlavaNext._encode = None\n")
+    with closing(subjects.TrtllmSubject(f"trtllm:{llava_next}", trtllm_python=python)) as subject:
+        for given, lapses in (({"image_embeds": [np.ones((4, 3))]}, 0), ({}, 1)):
+            with pytest.raises(Failed):
+                subject.reply(Query(case, given))
+            assert len(subject.lapses()) == lapses
+        assert subject.reply(Query(probes.about(None)[0]))["output_ids"]
 
 
 @pytest.mark.peers

@@ -1,6 +1,8 @@
 """`trtllm:CHECKPOINT`: NVIDIA's own processor, tower and decoder, under TensorRT-LLM's LLM API."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from llava_trt.backends.trtllm.worker.wire import Message
 from llava_trt.checkpoint.files import read_json
 from llava_trt.checkpoint.source import locate
 from llava_trt.client.chat import data_url
+from llava_trt.client.replies import whole_number
 from llava_trt.client.server import TOP_LOGPROBS
 from llava_trt.diagnosis.recording.failures import Failed
 from llava_trt.diagnosis.subjects.protocol import Query, Subject
@@ -32,7 +35,9 @@ _ADVICE = {
 
 
 class TrtllmSubject(Subject):
-    options = frozenset({"trtllm_python", "tp_size", "max_seq_len", "device", "threads", "trust_remote_code", "tiling"})
+    options = frozenset(
+        {"trtllm_python", "tp_size", "max_seq_len", "device", "threads", "trust_remote_code", "tiling", "dtype"}
+    )
     raw_prompts = False
     places_features = True
     runs_alone = True
@@ -54,8 +59,12 @@ class TrtllmSubject(Subject):
         if not options.tiling:
             raise UserError("NVIDIA's pipeline cuts images as the checkpoint says. Leave out --no-tiling.")
         interpreter, folder = find_interpreter(options), locate(self.checkpoint_in(name)).folder
+        if not options.trust_remote_code:
+            _refuse_code(folder)
         config = read_json(folder / "config.json")
-        positions = (config.get("text_config") or config).get("max_position_embeddings") or MAX_SEQ_LEN
+        decoder = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+        self.dtype = _dtype([config, decoder], options.dtype)
+        positions = whole_number(decoder.get("max_position_embeddings")) or MAX_SEQ_LEN
         self.max_seq_len = length = options.max_seq_len or min(positions, MAX_SEQ_LEN)
         self._worker = open_whole(folder, interpreter, length, options)
         self._lapses: list[str] = []
@@ -68,7 +77,11 @@ class TrtllmSubject(Subject):
 
     def show(self, point: str, query: Query) -> Any:
         shown = self._call("rgb" if point == "rgb" else "prepare", query, {})
-        return shown.fields["token_ids"] if point == "input_ids" else list(shown.tensors.values()) or None
+        if point == "input_ids":
+            return shown.fields["token_ids"]
+        if not shown.tensors:  # Its layout is unknown. The processor must stay a suspect, or the tower gets the blame.
+            self.shows -= {point}
+        return list(shown.tensors.values()) or None
 
     def reply(self, query: Query) -> dict[str, Any]:
         given = {str(at): rows for at, rows in enumerate(query.given.get("image_embeds", ()))}
@@ -107,3 +120,24 @@ class TrtllmSubject(Subject):
         if answer.kind == "error":
             raise Failed(" ".join(answer.fields["reason"].split())[:500])
         return answer
+
+
+def _refuse_code(folder: Path) -> None:
+    for file in sorted(folder.glob("*config.json")):
+        if '"auto_map":' in json.dumps(read_json(file)):
+            raise UserError(
+                f"{file} names code of the checkpoint's own, which TensorRT-LLM may run without asking. "
+                "If you trust it, give --trust-remote-code."
+            )
+
+
+def _dtype(configs: list[dict[str, Any]], given: str | None) -> str | None:
+    """None if the configs name no single one. A coarser one than it runs in would pass faults as rounding."""
+    named = [config.get(key) for config in configs for key in ("dtype", "torch_dtype")]
+    stated = [dtype for dtype in ("float16", "bfloat16", "float32") if dtype in named]
+    if given and stated and given not in stated:
+        raise UserError(
+            f"TensorRT-LLM runs a checkpoint in the dtype of its config.json, which is {' or '.join(stated)}. "
+            f"Leave out --dtype {given}, or change that file."
+        )
+    return stated[0] if stated in (["float16"], ["bfloat16"]) else None

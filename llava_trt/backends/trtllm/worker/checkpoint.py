@@ -30,6 +30,8 @@ def _serve(channel: Channel) -> None:
                 answer = handlers[request.kind](request)
             except Exception as error:
                 answer = Message("error", {"reason": f"{type(error).__name__}: {error}"})
+                if request.kind == "reply":
+                    pipeline.check_alive()
             channel.send(answer)
     end_soon()
     with suppress(Exception):  # Nobody is left to tell.
@@ -80,6 +82,10 @@ class _Pipeline:
             "prompt_tokens": len(result.prompt_token_ids),
         }
         return Message("result", fields)
+
+    def check_alive(self) -> None:
+        """After a failed forward pass it fails every request, and each would be taken for a refusal."""
+        self.llm.generate_async({"prompt": "Hello"}, SamplingParams(max_tokens=1)).result()
 
     def _takes_prompt_embeds(self) -> bool:
         """A model has to opt in."""
