@@ -7,8 +7,6 @@ import pytest
 
 from llava_trt import UserError
 from llava_trt.requests.benchmarks.data import load_questions
-from llava_trt.requests.files.records import sound
-from llava_trt.requests.files.tables import read_records
 from llava_trt.requests.options import FileOptions
 from llava_trt.requests.questions import all_rows
 from tests.multiple_choice.files import delimited, inline, load_rows, prediction_rows, question_rows, save, without
@@ -196,10 +194,7 @@ def test_one_foreign_line_among_inline_images_is_found(tmp_path, text, encoding)
     assert all_rows(load_questions(path))[7].question == text
 
 
-def test_utf8_with_a_stray_byte_is_pointed_out_and_its_line_can_be_found(tmp_path, caplog):
+def test_utf8_with_a_stray_byte_is_not_taken_for_another_encoding(tmp_path):
     (path := tmp_path / "q.csv").write_bytes("question,A,B\nCafé?,été,b\n".encode() + "Thé?,a,b\n".encode("cp1252"))
-    load_questions(path)
-    assert "it has 'CafÃ©" in caplog.text
-    assert "--encoding" in caplog.text
-    with pytest.raises(UserError, match="line 3: this line is damaged"):
-        list(sound(read_records(path, "utf-8")))
+    with pytest.raises(UserError, match=r"line 3.*--encoding"):
+        load_questions(path)

@@ -20,7 +20,7 @@ GIVE_ENCODING = "Give the file's encoding with --encoding, such as cp1252, cp125
 
 def detect_encoding(path: Path, given: str | None = None) -> str:
     """A byte-order mark may still start the text, and rows may be damaged, which `undecoded` finds."""
-    # Valid UTF-8 is not left to a guess: the library takes a short file with "£5, €6" for cp1252.
+    # UTF-8 is not left to a guess: the library takes a short file with "£5, €6" for cp1252.
     if _is_utf8(path):
         if given and "é".encode().decode(given, "replace") != "é" and not all(map(bytes.isascii, _blocks(path))):
             logger.warning("%s looks like UTF-8, so --encoding %s may garble it.", path, given)
@@ -51,14 +51,13 @@ def _blocks(path: Path) -> Iterator[bytes]:
 
 
 def _is_utf8(path: Path) -> bool:
-    """A log may end within a character. Zero bytes at the start are UTF-16, which can pass for UTF-8."""
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    try:
-        for block in _blocks(path):
-            decoder.decode(block)
-    except UnicodeError:
-        return False
-    return 0 not in next(_blocks(path), b"")[:64]
+    """Even with damaged rows, as any other reading would garble the rest. Zero bytes at the start are UTF-16."""
+    decoder, sound, foreign = codecs.getincrementaldecoder("utf-8")("ignore"), 0, 0
+    for block in _blocks(path):
+        plain = len(block.decode("ascii", "ignore"))
+        sound, foreign = sound + len(decoder.decode(block).encode()) - plain, foreign + len(block) - plain
+    foreign -= len(decoder.getstate()[0])  # A log may end within a character.
+    return sound >= 0.65 * foreign and 0 not in next(_blocks(path), b"")[:64]
 
 
 def _without_bulk(path: Path) -> bytes:
