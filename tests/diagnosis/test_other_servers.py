@@ -96,3 +96,8 @@ def another_rope_base(bench, tmp_path_factory):
 def test_a_bug_is_named_from_bytes_and_from_pieces(diagnose, another_rope_base, searching, kind):
     (cause,) = diagnose(kind, *another_rope_base)["causes"]
     assert (cause["bug"]["name"], "rope_theta were 1000000," in cause["bug"]["description"]) == ("rope", True)
+
+
+def test_the_report_has_the_version_that_the_server_gives(diagnose, bench, tmp_path):
+    diagnose("vllm", bench.engine())
+    assert "The engine: version 0.9.1." in (tmp_path / "report" / "report.html").read_text()

@@ -33,6 +33,8 @@ class Dialect:
     """
 
     name = "an OpenAI-compatible server"
+    version_at: tuple[str, str] | None = None
+    """The route and the field at which it gives its version."""
     weights: str | None = None
     """Such as Q8_0 or int4, if the server says that its weights are quantised."""
     dtype: str | None = None
@@ -80,6 +82,13 @@ class Dialect:
         """`features` are float32 [image rows, hidden], one in the place of each image."""
         self._require("takes image_embeds")
         return self._from_features(conversation, features, max_new_tokens)
+
+    def version(self) -> str | None:
+        if self.version_at is None:
+            return None
+        route, field = self.version_at
+        reply = attempt(lambda: self.server.request(route, probing=True))
+        return label(reply.get(field)) if isinstance(reply, dict) else None
 
     def spell(self, token_id: int) -> str | None:
         """None if the server cannot say."""

@@ -20,6 +20,7 @@ _UNQUANTISED = {"all F32": "float16", "F16": "float16", "BF16": "bfloat16"}
 
 class LlamaServer(Dialect):
     name = "llama-server"
+    version_at = ("/props", "build_info")
 
     def _probe(self) -> None:
         self.advice = {

@@ -36,6 +36,7 @@ _UPGRADE = "upgrade to an SGLang that has return_prompt_token_ids"
 
 class SGLang(Dialect):
     name = "SGLang"
+    version_at = ("/server_info", "version")
 
     def _probe(self) -> None:
         self.hints = dict.fromkeys(("shows input_ids", "shows output_ids", "shows prompt_odds"), _UPGRADE) | {

@@ -23,6 +23,7 @@ _FEWER_RIVALS = (8, 4, 2)
 
 class TrtllmServe(Dialect):
     name = "trtllm-serve"
+    version_at = ("/version", "version")
     shows_ids_with_images = False
 
     def _probe(self) -> None:

@@ -23,6 +23,7 @@ _AS_ID = "token_id:"
 
 class Vllm(Dialect):
     name = "vLLM"
+    version_at = ("/version", "version")
 
     def _probe(self) -> None:
         self.hints = {

@@ -51,6 +51,7 @@ class ServerSubject(Subject):
         self.dtype, self.rounds_activations = dialect.dtype, is_coarse(dialect.weights)
         self.concurrency, self.hints, self.advice = server.options.concurrency, dialect.hints, dialect.advice
         self.spell = dialect.spell
+        self.environment = {"version": version} if (version := dialect.version()) else {}
         self._prompts: dict[str, PromptIds | None] = {}
         self._lapses: list[str] = []
         self._notes: set[str] = set()

@@ -19,6 +19,7 @@ class Vllm(OpenAi):
     def routes(self):
         return super().routes() | {
             "/v1/completions": self.completions,
+            "/version": lambda _: {"version": "0.9.1"},
             "/detokenize": lambda body: {"prompt": "".join(map(self.spelling, body["tokens"]))},
             "/v1/chat/completions/render": self.render,
             "/inference/v1/generate": self.generate,
