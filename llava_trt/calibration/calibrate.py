@@ -112,7 +112,8 @@ def _record(
 
         @cache
         def draft() -> Pipeline:
-            plain = {"weights": "int8", "dtype": None, "vision_dtype": None, "vision_weights": None}
+            tower = "int16" if checkpoint.description.vision else None
+            plain = {"weights": "int8", "dtype": None, "vision_dtype": None, "vision_weights": tower}
             plan = replace(build, options=build.options.model_copy(update=plain))
             scratch = stack.enter_context(scratch_folder())
             manifest = write_engine(plan, checkpoint, plan.settings(checkpoint.description), scratch)

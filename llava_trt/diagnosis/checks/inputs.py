@@ -48,7 +48,7 @@ def images(study: Study) -> None:
         elif pairs := output_pairs(study, point)[::-1] + (_disguised(study) if point == "rgb" else []):
             _compare(study, point, pairs, difference)
         else:
-            study.found.skip(f"{LINKS[point].noun}, which the reference could not make from the same input")
+            study.found.skip(f"{LINKS[point].noun}, which the two sides did not both make from the same input")
 
 
 def _disguised(study: Study) -> list[Pair]:

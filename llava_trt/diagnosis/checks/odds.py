@@ -150,7 +150,8 @@ class _Ladder:
     def _within_images(self, group: Replays) -> Iterable[Stage]:
         by_features = self._by_features(group)
         if by_features is _BEFORE_SPLICE:
-            yield from by_features
+            # Where a picture's rows have positions of their own, features may get theirs from other code.
+            yield from by_features if self._study.reference.profile.facts.described else (*by_features, "splice")
             return
         decoder_agrees = self._text.clears(group) and (self._given.clears(group) or self._long_text().clears(group))
         # An image's rows may get positions or masks that no text has, and in another family even features.
