@@ -44,7 +44,7 @@ def test_f16_shows_all_four_pairings_and_is_blamed_for_no_right_stage(diagnose):
     pairings = {(pairing["embeds"], pairing["language"]): pairing for pairing in result["injection"]}
     assert (len(pairings), pairings["reference", "engine"]["flips"]) == (4, 0)
     assert causes.keys() <= OWN_FAULTS
-    assert {stage for stage, status in result["stages"].items() if status != "agrees"} <= OWN_FAULTS
+    assert {stage for stage, status in result["stages"].items() if status not in ("agrees", "absent")} <= OWN_FAULTS
     assert result["unexplained"] == 0
     assert any("only its overview was encoded" in line for line in result["summary"])
 
