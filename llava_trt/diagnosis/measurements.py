@@ -20,6 +20,10 @@ PLAIN_CONTROL = "reference against plain generate"
 SUBJECT_CONTROL = "engine against itself"
 GENERATION_SETTINGS = "generation settings"
 CHOSEN_TOKENS = "chosen tokens"
+# The details of a condition that agrees.
+AGAINST_ODDS = "its reply was held against the reference's odds"
+AGAINST_PROMPT = "only its prompt was held against the reference's"
+AGAINST_ITSELF = "its reply was held only against what the engine itself gives"
 
 
 class Saved(BaseModel):
@@ -243,7 +247,7 @@ class Tried(Saved):
     family: Family
     status: Literal["agrees", "differs", "refused", "not tried"]
     detail: str = ""
-    """The evidence, the engine's message, or why it was not tried."""
+    """The evidence, what it was held against, the engine's message, or why it was not tried."""
     span: Span = ()
     """The likeliest stage first."""
     settled: bool = True

@@ -62,6 +62,11 @@ class Cause:
         return None if self.restored is None else len(self.restored)
 
     @property
+    def answers(self) -> set[Index]:
+        """The changed ones that are put down to it."""
+        return {*(self.restored or ()), *self.reproduced}
+
+    @property
     def cost(self) -> float:
         """For ordering. A cost that is unknown comes after any that is known, and before none."""
         return len(self.restored or ()) + len(self.reproduced) or (0.5 if self.restored is None else 0)

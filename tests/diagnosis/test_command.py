@@ -31,8 +31,10 @@ def test_a_quantised_engine_is_drift_and_the_saved_measurements_give_the_same_ve
     }
     assert json.loads((tmp_path / "diagnosis.json").read_text()) == found
     saved = Measurements.model_validate_json((tmp_path / "measurements.json").read_text())
-    assert result(saved, judge(saved)) == found
-    assert found["next"][0]["command"].startswith("llava-trt build ")
+    build, again = found["next"]
+    assert result(saved, judge(saved)) == found | {"next": [build]}
+    assert build["command"].startswith("llava-trt build ")
+    assert again["command"].startswith("llava-trt diagnose calibrated ")
 
 
 def test_the_flips_are_those_that_eval_and_compare_find(cli, bench, questions, tmp_path):

@@ -3,6 +3,7 @@ import re
 import runpy
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
@@ -14,7 +15,19 @@ from eval.bug_engine import Engine
 from eval.bug_server import serving
 from eval.planted import FAULTS
 from llava_trt.cli.diagnose import show_diagnosis
-from llava_trt.diagnosis.measurements import Bug, Measurements, Reproduction, SearchResult, Tried, Trigger
+from llava_trt.diagnosis.checks.phrases import beside
+from llava_trt.diagnosis.checks.prompts import compare_counts
+from llava_trt.diagnosis.explore.requests import Request, Turn
+from llava_trt.diagnosis.measurements import (
+    AGAINST_ITSELF,
+    AGAINST_ODDS,
+    Bug,
+    Measurements,
+    Reproduction,
+    SearchResult,
+    Tried,
+    Trigger,
+)
 from llava_trt.diagnosis.report import summary
 from llava_trt.diagnosis.report.bug_report import bug_report
 from llava_trt.diagnosis.report.markdown import as_text, markdown
@@ -50,7 +63,9 @@ def test_the_report_shows_the_verdict_the_stages_and_each_flip(page, diagnosed):
     page.goto(url)
 
     assert page.text_content("#verdict") == "drift"
-    assert page.locator("#pipeline li b").all_text_contents() == list(STAGES)
+    assert page.locator("#pipeline li b").all_text_contents() == [
+        one for one in STAGES if found["stages"][one] != "absent"
+    ]
     assert page.locator("#pipeline .drifts b").all_text_contents() == ["vision", "language", "prefill", "decode"]
     assert page.locator(".cause h2").all_text_contents() == ["Fault: vision", "Fault: language"]
     assert page.locator("#injection td b").count() == 4
@@ -150,14 +165,17 @@ def test_from_a_faulty_server_through_the_page_to_the_script_and_the_recheck(
 
     [agreeing] = [line for line in said if "beyond rounding was found" in line]
     assert not [
-        noun for noun in re.split(", | or ", agreeing.partition(" in ")[2][:-1]) if noun in str(result["not_checked"])
+        noun for noun in re.split(", | and ", agreeing.partition(": ")[2][:-1]) if noun in str(result["not_checked"])
     ]
     assert "costs" not in str(result["not_checked"])
 
 
 def test_a_value_that_was_not_seen_is_not_said_to_agree():
     found = measured(check("vision", 1), check("projector", 1), shown=["image_embeds"])
-    assert summary.agreement(found, judge(found)) == "Nothing beyond rounding was found in image embeddings."
+    assert (
+        summary.agreement(found, judge(found))
+        == "Nothing beyond rounding was found in the following: image embeddings."
+    )
 
 
 def test_a_score_says_that_it_counts_questions_and_is_left_out_if_it_says_nothing():
@@ -213,13 +231,13 @@ def test_a_triggers_files_are_linked_and_its_script_is_given_the_url(page):
 @pytest.mark.parametrize(
     ("found", "given", "words"),
     [
-        (measured(), {"tiling": False, "ignore": ("a", "b")}, "m --no-tiling --ignore a --ignore b --sweep -o out"),
-        (measured(), {"data": "it's; rm"}, """m --data 'it'"'"'s; rm' --sweep -o out"""),
-        (measured(own_data=True), {}, "m --data FILE -o out"),
+        (measured(), {"tiling": False, "ignore": ("a", "b")}, "m --no-tiling --ignore a --ignore b --sweep -o out-2"),
+        (measured(), {"data": "it's; rm"}, """m --data 'it'"'"'s; rm' --sweep -o out-2"""),
+        (measured(own_data=True), {}, "m --data FILE -o out-2"),
         (measured(check("vision", 11)), {"weights": "int8", "allow_flips": 1}, "m --weights int8 --recheck out"),
-        (measured(check("vision", 5), followed=[1]), {"limit": 2}, "m --controls 32 -o out"),
-        (measured(unmeasured=["its dtype (give it with --dtype)"]), {}, "m --dtype DTYPE -o out"),
-        (Measurements(model="", engine="", reference=""), {}, "m --reference CHECKPOINT -o out"),
+        (measured(check("vision", 5), followed=[1]), {"limit": 2}, "m --controls 32 -o out-2"),
+        (measured(unmeasured=["its dtype (give it with --dtype)"]), {}, "m --dtype DTYPE -o out-2"),
+        (Measurements(model="", engine="", reference=""), {}, "m --reference CHECKPOINT -o out-2"),
     ],
 )
 def test_each_verdict_says_what_to_type(found, given, words):
@@ -258,3 +276,93 @@ def test_markdown_keeps_every_character_and_makes_nothing_of_it(page, text):
     assert page.text_content("p") == text
     assert set(re.findall(r"<(\w+)", html)) <= {"p", "code"}
     assert not re.search(r"://|www|GH-|:x|[@#$]", re.sub("<code>.*?</code>", "", html))
+
+
+def views_of(found):
+    fields = summary.result(found, judge(found))
+    return fields, render(found, judge(found), fields, [], LoadOptions()), markdown(fields)
+
+
+def test_a_condition_that_was_not_tried_is_a_gap_and_is_not_counted_as_explored(capsys):
+    untried = [
+        Tried(name=name, family="reply", status="not tried", detail="it is hard") for name in ("a stop", "seeds")
+    ]
+    fields, html, comment = views_of(
+        measured(explored=5, conditions=[Tried(name="a stream", family="reply", status="agrees"), *untried])
+    )
+    show_diagnosis(fields, None)
+    for view in (capsys.readouterr().out, html, comment):
+        assert "explored 1 condition: 1 agreed. 2 other conditions could not be checked." in view
+        assert "A stop and seeds, each because it is hard." in view.rpartition("Not checked")[2]
+
+
+def test_a_condition_that_agrees_says_what_it_was_held_against(bench, tmp_path):
+    checkpoint = bench.checkpoint()
+    with serving(Engine(checkpoint)) as url:
+        result = llava_trt.diagnose(url, output=tmp_path, reference=checkpoint, dtype="float32", explore=20)
+    found = Measurements.model_validate_json((tmp_path / "measurements.json").read_text())
+    details = {one.name: one.detail for one in found.conditions if one.status == "agrees"}
+    assert (details["a short text"], set(details.values())) == (AGAINST_ODDS, {AGAINST_ODDS, AGAINST_ITSELF})
+    assert "held only against the engine itself" in str(result["summary"])
+    assert ("On our own prompts" in str(found.checks), "your prompts" in str(found.checks)) == (True, False)
+    assert "neither shows" not in str(result["not_checked"])
+
+
+def test_a_fault_that_only_a_condition_shows_leads_the_headline_and_has_a_row_among_the_checks():
+    differing = Tried(name="a stream", family="reply", status="differs", span=("detokenize",), detail="it is cut")
+    fields, html, _ = views_of(measured(conditions=[differing], absent=["encoder"]))
+    assert fields["summary"][0].startswith("1 fault was found, though all 9 answers")
+    row = html.partition('id="check-detokenize"')[2].partition("</tbody>")[0]
+    assert (">differs</span>" in row, "With a stream, it is cut." in row, "exact" in row) == (True, True, False)
+    assert (fields["stages"]["encoder"], "check-encoder" in html) == ("absent", False)
+
+
+@pytest.mark.parametrize(("other", "overlap"), [([1], True), ([3], False)])
+def test_costs_that_overlap_say_so(other, overlap):
+    restored = {"vision": [1, 2], "language": other}
+    found = measured(check("vision", 11), check("language", 11), flips=[flip(1)], restored=restored)
+    costs = [line for line in summary.summary(found, judge(found)) if line.startswith("What it costs")]
+    assert ["overlap: 1 answer here is also counted" in line for line in costs] == [overlap] * 2
+
+
+@pytest.mark.parametrize(("first", "doubled"), [("<s>", True), ("Hi", False)])
+def test_a_token_that_is_added_beside_its_like_is_called_a_second_one(first, doubled):
+    found = partly_proved()
+    [bug] = found.search.bugs
+    bug.description, bug.tokens = "adds '<s>' at the start", [[([], ["<s>"], True), ([first], [first], False)]]
+    said = str(summary.summary(found, judge(found)))
+    assert ("a second '<s>'" in said, "the search" in said) == (doubled, False)
+
+
+def test_token_counts_say_which_prompts_were_counted():
+    ours, theirs = (Request((Turn("user", (text,)),)).case() for text in "ab")
+    study = SimpleNamespace(found=measured(), reference=SimpleNamespace(profile=SimpleNamespace(rows_per_tile=None)))
+    compare_counts(study, {ours: (5, 4), theirs: (5, 4)}, [ours])
+    assert study.found.checks[0].evidence.endswith("2 of 2 such prompts, of which we added 1 for this check.")
+
+
+def test_the_comment_names_the_engines_settings_and_shows_the_lead_that_orders_its_rows():
+    found = measured(flips=[flip(0.3), flip(2.5)])
+    found.model, found.engine = found.reference, "onnx, int4 decoder"
+    comment = markdown(summary.result(found, judge(found)))
+    assert "\ncheckpoint (onnx, int4 decoder) against transformers in float32.\n" in comment
+    assert (re.findall(r"([\d.]+) \| beyond rounding", comment), "confident" in comment) == (["2.5", "0.3"], False)
+
+
+@pytest.mark.parametrize(
+    ("error", "floor", "said"), [(0.11, 2e-5, "0.002%"), (0.5, 1e-8, "0.000001%"), (1e-5, 0.02, "0.02")]
+)
+def test_an_error_and_its_rounding_have_one_unit(error, floor, said):
+    assert beside(error, floor) == f"(rounding alone gives {said})"
+
+
+def test_a_new_build_is_followed_by_its_diagnosis():
+    advice = {"language": "Calibrate it. This does so: llava-trt build m -o calibrated --max-kl 0.01"}
+    found = measured(check("language", 11), reasons={"language": "It is quantised."}, advice=advice)
+    _, again = steps_of(found, "m", data="d", weights="int4", limit=2)
+    assert again.command == "llava-trt diagnose calibrated --data d --limit 2 --allow-kl 0.01 -o out-2"
+
+
+def test_the_next_diagnosis_replaces_no_report(tmp_path):
+    (tmp_path / "out-2").mkdir()
+    assert Run({}, tmp_path / "out", (), True).other_folder == tmp_path / "out-3"

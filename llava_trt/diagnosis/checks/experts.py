@@ -6,6 +6,7 @@ A fault of every token hides beneath that, so each reply's median token is also 
 from collections.abc import Mapping
 from statistics import median
 
+from llava_trt.diagnosis.checks.phrases import beside
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.measurements import Finding
 from llava_trt.diagnosis.recording.distances import LogitDistance
@@ -36,7 +37,7 @@ def median_token(study: Study, path: Stage, distances: Mapping[Passage, LogitDis
     error, floor = pairs[multiples.index(max(multiples))]
     evidence = (
         f"In {count(len(pairs), 'reply', 'replies')}, the median token's {path} logits are off by up to "
-        f"{amount(error)} (rounding alone gives {amount(floor.value)})."
+        f"{amount(error)} {beside(error, floor.value)}."
     )
     return Finding(stage=path, name="median token", evidence=evidence, error=error, floor=floor, multiples=multiples)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from llava_trt.diagnosis.checks.experts import median_token
 from llava_trt.diagnosis.checks.needs import check
+from llava_trt.diagnosis.checks.phrases import beside
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.measurements import Curve, Finding
 from llava_trt.diagnosis.recording import language_steps as steps
@@ -178,7 +179,7 @@ def _measure(study: Study, path: Stage, name: str, readings: Sequence[Reading], 
     else:
         evidence = (
             f"{path.capitalize()} logits are off by up to {amount(worst.relative)} "
-            f"(rounding alone gives {amount(floor.relative.value)}), with a mean KL of {number(figures['mean KL'])}."
+            f"{beside(worst.relative, floor.relative.value)}, with a mean KL of {number(figures['mean KL'])}."
         )
     if not floor.relative.usable:
         evidence += " transformers overflows at this precision too."

@@ -16,11 +16,12 @@ Comparison = Callable[[Study], None]
 _REASONS = {
     "shows": "which the engine does not show",
     "takes": "as the engine cannot be given {}",
-    "visible": "as the engine neither shows nor takes {}",
+    "visible": "as the engine does not show its {}, and cannot be given any",
 }
 _WORDS = {
     "shows pipeline": "which need a model that is loaded in this process",
     "shows logits or odds": "as the engine gives no log-probabilities",
+    "visible output_ids": "as the engine does not say which tokens it chose, and cannot be given tokens to decode",
     "takes requests": "as the engine cannot be asked anything new",
 }
 

@@ -251,7 +251,8 @@ class _Ladder:
         group.add(case, self._study.subject.answer(case, budget), budget, own)
 
     def _on_rows(self) -> Replays:
-        study, group = self._study, Replays(self._study, "On your prompts", self._has_odds)
+        study = self._study
+        group = Replays(study, "On our own prompts" if study.found.own_data else "On your prompts", self._has_odds)
         unlike = [] if self._has_odds else [case for case in self._answered if not self._same_text(case)]
         needed = list(dict.fromkeys([*self._rows, *unlike]))  # With no odds, nothing else looks at a reply's text.
         others = [case for case in self._answered if case not in needed]

@@ -154,11 +154,11 @@ def _counts(study: Study) -> None:
         for case, answer in got.items()
         if answer.prompt_tokens is not None and (wanted := expected[case].prompt_tokens)
     }
-    compare_counts(study, lengths)
+    compare_counts(study, lengths, [case for case in asked if case not in study.answers])
 
 
-def compare_counts(study: Meeting, lengths: Mapping[Case, tuple[int, int]]) -> None:
-    """The subject's count and the reference's, for each case."""
+def compare_counts(study: Meeting, lengths: Mapping[Case, tuple[int, int]], added: Sequence[Case] = ()) -> None:
+    """The subject's count and the reference's, for each case. Those in `added` were sent only to be counted."""
     if not (extra := {case: given - wanted for case, (given, wanted) in lengths.items()}):
         study.found.skip("prompt token counts, which the engine did not give")
         return
@@ -170,8 +170,11 @@ def compare_counts(study: Meeting, lengths: Mapping[Case, tuple[int, int]]) -> N
 
     def account(cases: Sequence[Case], opening: str, ending: str = "") -> str:
         given, wanted = lengths[cases[0]]
-        text = f"{opening}, the engine counts {given} prompt tokens where the reference has {wanted}{ending} "
-        return text + f"({len(cases)} of {count(len(extra), 'prompt')} differ)."
+        text = f"{opening}, the engine counts {given} prompt tokens where the reference has {wanted}{ending}. "
+        alike = [case for case in extra if case.has_images == cases[0].has_images]
+        text += f"The counts differ on {len(cases)} of {count(len(alike), 'such prompt')}"
+        ours = sum(case in added for case in alike)
+        return text + f", of which we added {ours} for this check" * bool(ours) + "."
 
     if in_text:
         study.found.add("prompt", "token counts", account(in_text, "With no image"), error=len(in_text))

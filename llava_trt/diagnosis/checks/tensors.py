@@ -7,6 +7,7 @@ import numpy as np
 
 from llava_trt.diagnosis.checks.inputs import Pair, output_pairs
 from llava_trt.diagnosis.checks.needs import check
+from llava_trt.diagnosis.checks.phrases import beside
 from llava_trt.diagnosis.checks.study import Study
 from llava_trt.diagnosis.measurements import Finding
 from llava_trt.diagnosis.recording.distances import tensor_distance
@@ -132,7 +133,7 @@ def _account(name: str, error: TensorError, where: str, floor: Floor, row: Tenso
     if not error.relative:
         return f"The {name} are equal."
     text = f"The {name} are off by {amount(error.relative)} in {where}"
-    text += f" (rounding alone gives {amount(floor.relative.value)})"
+    text += f" {beside(error.relative, floor.relative.value)}"
     if abs(error.norm_ratio - 1) > max(error.relative / 2, 1e-3):
         text += f", and their norm is {error.norm_ratio:.3f} times the reference's"
     if row.worst_row_error > 3 * error.relative:

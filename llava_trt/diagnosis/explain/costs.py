@@ -35,11 +35,8 @@ def count_restored(study: Study, judged: Judged) -> None:
             try:
                 _Swap(study, judged, stages).record(name)
             except _CannotSwap as reason:
-                found.skip(
-                    f"a swap of the {name} stage for transformers', as {reason}"
-                    if name != "all"
-                    else "all swaps at once"
-                )
+                which = "every faulty stage" if name == "all" else f"the {name} stage"
+                found.skip(f"how many answers come back if transformers takes over {which}, as {reason}")
             advance(1)
     # Every swap runs each row alone and uncached. What that alone restores is batching's share, and no other's.
     by_batching = found.restored.get("batching", [])
@@ -159,7 +156,7 @@ class _Swap:
 
     def _require(self, *stages: Stage) -> None:
         if not self._replaceable.issuperset(stages):
-            raise _CannotSwap("the engine cannot be given transformers' value there")
+            raise _CannotSwap("the engine cannot be given what transformers computes there")
 
     def _variants(self) -> list[str]:
         resample = "sampling" in self._stages and _disobeys(self._study) and "logits" in self._subject.shows

@@ -30,7 +30,7 @@ def explain_quantising(study: Study, data: str, options: DiagnoseOptions) -> boo
     if not (drifts and own and manifest.self_check.status == "passed"):
         return False
     bits = {"int4": "4 and 8", "int16": "13"}.get(manifest.settings.weights, "8")
-    found.reasons["language"] = f"Its weights were rounded to {bits} bits."
+    found.reasons["language"] = f"Its weights were quantised to {bits} bits."
     if evidence := _costliest(study, manifest):
         found.add("language", "costliest layers", evidence, error=1, decisive=False)
     if (budget := gate(found)) and budget.passed:

@@ -265,7 +265,9 @@ class Explorer:
         if not (multiples := [trial.multiple for trial in trials if trial.multiple is not None]):
             unjudged = condition.name in _BASES and not self._oracle
             return self._note(
-                condition, "not tried", "it needs a reference" if unjudged else "the replies showed nothing"
+                condition,
+                "not tried",
+                "it needs a reference" if unjudged else "the replies gave no evidence for or against a fault",
             )
         if self._is_fault(multiples):
             return self._note(condition, "differs")
@@ -274,7 +276,7 @@ class Explorer:
         in_doubt = len(trials) < MOST_VERSIONS or (len(multiples) > 1 and min(multiples) > NOISE_MULTIPLE)
         if in_doubt and odds_of_a_fault(multiples) > odds_of_a_fault([NOISE_MULTIPLE]):
             return self._note(condition, "differs", settled=False)  # The requests ran out while it was in doubt.
-        return self._note(condition, "agrees")
+        return self._note(condition, "agrees", next(one.against for one in trials if one.multiple is not None))
 
     def _note(self, condition: Condition, status: Any, detail: str = "", **more: Any) -> Tried:
         about = {"name": condition.name, "family": condition.family, "general": condition.name in _BASES}

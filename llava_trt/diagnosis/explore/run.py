@@ -13,7 +13,7 @@ from llava_trt.diagnosis.explore.explorer import Explorer
 from llava_trt.diagnosis.explore.oracle import TransformersOracle
 from llava_trt.diagnosis.explore.requests import Request
 from llava_trt.diagnosis.explore.trials import Bench, Trial
-from llava_trt.diagnosis.measurements import Flip, Measurements, Said, Tried
+from llava_trt.diagnosis.measurements import AGAINST_ITSELF, Flip, Measurements, Said, Tried
 from llava_trt.diagnosis.options import DiagnoseOptions
 from llava_trt.diagnosis.subjects.protocol import Subject
 from llava_trt.diagnosis.verdict import judge
@@ -145,7 +145,9 @@ def _as_logged(study: Study, bench: Bench, cases: list[Case]) -> tuple[Trial, Tr
             advance(1)
     # A close call may tip one reply. It does not give the same wrong text twice, with a right one between.
     sure = [trial for _, text, trial in failed if trial.heard and trial.heard.reply.text == text]
-    tried = Tried(name=AS_LOGGED, family="your data", status="refused" if refusal else "agrees", detail=refusal)
+    tried = Tried(
+        name=AS_LOGGED, family="your data", status="refused" if refusal else "agrees", detail=refusal or AGAINST_ITSELF
+    )
     found.conditions.append(tried)
     if refusal:
         found.skip(f"some of {AS_LOGGED}, as the engine refused ({refusal})", essential=True)

@@ -8,6 +8,7 @@ from llava_trt.diagnosis.explore.conditions import Condition
 from llava_trt.diagnosis.explore.oracle import Oracle, Ruling
 from llava_trt.diagnosis.explore.requests import Request
 from llava_trt.diagnosis.explore.rules import Pair
+from llava_trt.diagnosis.measurements import AGAINST_ITSELF, AGAINST_ODDS, AGAINST_PROMPT
 from llava_trt.diagnosis.stages import Span
 from llava_trt.numerics.floor import FAULT_MULTIPLE, NOISE_MULTIPLE
 
@@ -30,6 +31,7 @@ class Trial:
     noise: float = 0
     ruling: Ruling | None = None
     """The reference's, if that gave the multiple."""
+    against: str = AGAINST_ITSELF
 
     @property
     def fails(self) -> bool:
@@ -100,7 +102,9 @@ class Bench:
             ruling = self.oracle.on_prompt(heard)
             if ruling is None and trial.request.has_pictures in self.same_odds:
                 ruling = self.oracle.on_odds(heard)
+                trial.against = AGAINST_ODDS if ruling else trial.against
             elif ruling is None and heard.reply.prompt_tokens and condition.family == "conversation":
+                trial.against = AGAINST_PROMPT if trial.multiple is None else trial.against
                 trial.multiple = trial.multiple or (0 if heard.prompt_ids else None)
             if ruling and ruling.multiple >= (trial.multiple or 0):
                 trial.multiple, trial.evidence, trial.ruling = ruling.multiple, ruling.evidence, ruling
@@ -117,7 +121,7 @@ class Bench:
             trial.noise = min(max(self.noise / FAULT_MULTIPLE, 2 * self.repeat_noise), self.noise)
         pair = Pair(heard.body, heard.reply, twin.reply, trial.noise)
         if rule in SAMPLER_RULES and self.oracle and False in self.same_odds and not sampling_rules.has_raw_odds(pair):
-            read = self.oracle.with_odds(heard)
+            read, trial.against = self.oracle.with_odds(heard), AGAINST_ODDS
             found = rule(pair._replace(reply=read, other=read._replace(text=twin.reply.text)))
             return found and (min(found[0], rules.LIKELY), found[1])  # Text may have been read as other tokens.
         found = rule(pair)

@@ -1,7 +1,9 @@
 """What the search for the bug found, in words."""
 
+from itertools import pairwise
+
 from llava_trt.diagnosis.measurements import Bug, Measurements
-from llava_trt.wording import count, listed
+from llava_trt.wording import count, listed, quoted
 
 _MARKS = {"·": "a space", "↵": "a line break"}
 
@@ -15,7 +17,18 @@ def wrong(found: Measurements, bug: Bug) -> str:
     also = f" The evidence also fits an engine that {bug.also[0]}." if bug.also else ""
     if found.search and found.search.cut_short:
         also += " There was no time to try every other kind of bug that might look the same."
-    return f"The engine {bug.description}.{also}"
+    return f"The engine {bug.description}.{_doubled(bug)}{also}"
+
+
+def _doubled(bug: Bug) -> str:
+    """For a token that is added beside its like."""
+    for place in bug.tokens:
+        spelt = [piece for _, theirs, _ in place for piece in theirs]
+        added = [theirs[0] for ours, theirs, _ in place if not ours and len(theirs) == 1]
+        for token in added:
+            if (token, token) in pairwise(spelt) and f"adds {quoted(token)}" in bug.description:
+                return f" That is a second {quoted(token)}, as the prompt already has one there."
+    return ""
 
 
 def proof(found: Measurements, bug: Bug) -> str:
@@ -24,7 +37,7 @@ def proof(found: Measurements, bug: Bug) -> str:
     if found.against_engine:
         return f"That holds for each of the {count(of, 'prompt')} that differ so."
     changed = f"When transformers is given {'the same bugs' if found.search.bugs[1:] else 'the same bug'}, it"
-    share = f"{rows:,} of {count(of, 'prompt')} that played no part in the search"
+    share = f"{rows:,} of {count(of, 'prompt')} that we had not used to find the bug"
     if bug.faint:
         return f"{changed} comes closer to the engine's odds on {share}."
     text = f"{changed} gives the engine's {'answer' if found.answered else 'values'} on {share}."

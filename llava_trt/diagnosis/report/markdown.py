@@ -6,7 +6,7 @@ from typing import Any
 
 from llava_trt.diagnosis.report import literals
 from llava_trt.diagnosis.report.summary import gaps
-from llava_trt.wording import count, percent, printable
+from llava_trt.wording import count, number, percent, printable
 
 SHOWN_FLIPS = 10
 # GitHub takes 65,536 characters.
@@ -26,8 +26,10 @@ def _page(fields: dict[str, Any], longest: int) -> str:
     text = partial(as_text, longest=longest)
     headline, *rest = fields["summary"]
     lines = [f"### {fields['verdict'].capitalize()}: {text(headline)}", ""]
-    rival = f"{text(fields['reference'])} ({text(fields['reference_kind'])})" if fields["reference"] else "itself"
-    lines += [f"{text(fields['model'])} against {rival}.", ""]
+    rival = text(fields["reference_kind"]) if fields["reference"] else "itself"
+    if fields["reference"] and fields["reference"] != fields["model"]:
+        rival += f", on {text(fields['reference'])}"
+    lines += [f"{text(fields['model'])} ({text(fields['engine'])}) against {rival}.", ""]
     lines += [f"- {text(line)}" for line in rest]
     lines += ["", "#### Next"] * bool(fields["next"])
     for step in fields["next"]:
@@ -42,8 +44,9 @@ def _page(fields: dict[str, Any], longest: int) -> str:
     if flips := sorted(fields["flipped"], key=lambda flip: (flip["near_tie"], -float(flip["margin"] or 0))):
         shown = flips[:SHOWN_FLIPS]
         title = f"{len(shown)} of " * (len(shown) < len(flips)) + count(len(flips), "changed answer")
-        lines += ["", f"<details><summary>{title}, the most confident first</summary>", ""]
-        lines += ["| prompt | both say | then the reference | the engine | kind |", "|---|---|---|---|---|"]
+        lines += ["", f"<details><summary>{title}, with the reference's widest lead first</summary>", ""]
+        lines += ["The lead is how far the reference's token was ahead of the engine's, in the reference's logits.", ""]
+        lines += ["| prompt | both say | then the reference | the engine | lead | kind |", "|---" * 6 + "|"]
         lines += ["| " + " | ".join(cell.replace("|", "\\|") for cell in _cells(flip)) + " |" for flip in shown]
         lines += ["", "</details>"]
     return "\n".join([*lines, "", "[report.html](report.html) has the rest.", ""])
@@ -60,8 +63,9 @@ def _cells(flip: dict[str, Any]) -> list[str]:
         return more if odds is None else f"{more} ({percent(odds)})"
 
     shared = "…" * (same > CONTEXT) + flip["reference"]["text"][:same][-CONTEXT:]
-    kind = "close call" if flip["near_tie"] else "confident" if parting else "other"
-    return [as_text(str(flip["index"])[:CONTEXT]), _reply(shared), *map(rest, sides), kind]
+    kind = "close call" if flip["near_tie"] else "other" if flip["margin"] is None else "beyond rounding"
+    lead = "" if flip["margin"] is None else "over " * flip["unlisted"] + number(float(flip["margin"]))
+    return [as_text(str(flip["index"])[:CONTEXT]), _reply(shared), *map(rest, sides), lead, kind]
 
 
 def _reply(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,7 +10,7 @@ import jinja2
 
 from llava_trt import __version__, wording
 from llava_trt.diagnosis.gate import gate
-from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.measurements import Finding, Measurements
 from llava_trt.diagnosis.report import bugs, charts, literals, summary
 from llava_trt.diagnosis.stages import TABLE
 from llava_trt.diagnosis.verdict import Judged
@@ -34,7 +34,7 @@ def render(
         thumbnails.update({file.digest: _thumbnail(file, options) for file in files if file.digest not in thumbnails})
         return [thumbnails[file.digest] for file in files]
 
-    confident_first = sorted(found.flips, key=lambda flip: -(flip.margin if flip.margin is not None else float("inf")))
+    widest_first = sorted(found.flips, key=lambda flip: -(flip.margin if flip.margin is not None else float("inf")))
     page = _template().render(
         found=found,
         judged=judged,
@@ -44,14 +44,25 @@ def render(
         gaps=summary.gaps(fields),
         budget=gate(found),
         table=TABLE,
+        checks=[*found.checks, *_other_evidence(found, judged)],
         layout=charts,
         charts=[chart for chart in map(charts.lay_out, found.curves) if chart],
-        flips=[(flip, pictures(by_index[flip.index])) for flip in confident_first[:SHOWN_FLIPS]],
+        flips=[(flip, pictures(by_index[flip.index])) for flip in widest_first[:SHOWN_FLIPS]],
         pairings={(pairing.embeds, pairing.language): pairing for pairing in found.injection},
         multiples=(NOISE_MULTIPLE, FAULT_MULTIPLE),
         version=__version__,
     )
     return wording.printable(page)
+
+
+def _other_evidence(found: Measurements, judged: Judged) -> Iterator[Finding]:
+    """Rows for what differs though no check saw it, so that every cause is in the table."""
+    for cause in judged.causes:
+        rows = {one.name: one.evidence for one in cause.conditions}
+        if cause.bug and not (rows or cause.checks):
+            rows["the same bug in transformers"] = bugs.proof(found, cause.bug)
+        for name, evidence in rows.items():
+            yield Finding(stage=cause.stage, span=cause.stages, name=name, error=1, evidence=evidence)
 
 
 @cache

@@ -4,13 +4,20 @@ import os
 import shlex
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
 from llava_trt.client.options import is_url
 from llava_trt.diagnosis.gate import gate
 from llava_trt.diagnosis.measurements import Measurements
-from llava_trt.diagnosis.options import BUG_REPORT_FILE, SCRIPT_DATA_FILE, SCRIPT_FILE, SCRIPT_STEPS_FILE
+from llava_trt.diagnosis.options import (
+    BUG_REPORT_FILE,
+    SCRIPT_DATA_FILE,
+    SCRIPT_FILE,
+    SCRIPT_STEPS_FILE,
+    DiagnoseOptions,
+)
 from llava_trt.diagnosis.report import summary
 from llava_trt.diagnosis.report.summary import Step
 from llava_trt.diagnosis.verdict import Judged
@@ -18,6 +25,7 @@ from llava_trt.options import flag_for
 from llava_trt.wording import listed
 
 _NOT_FOR_A_RECHECK = ("allow_flips", "allow_kl", "search_seconds")
+_NOT_OF_THE_ENGINE = {*DiagnoseOptions.model_fields, "data", "prompt", "images", "reference", "scorer", "tiling"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,12 @@ class Run:
     files: Collection[str]
     can_ask: bool
     """False for a dump or a log."""
+
+    @property
+    def other_folder(self) -> Path:
+        """For the next diagnosis, which would otherwise replace the report that --recheck reads."""
+        stem = self.folder / "report" if self.folder.name in ("", "..") else self.folder
+        return next(path for number in count(2) if not os.path.lexists(path := Path(f"{stem}-{number}")))
 
     def python(self, script: str, *words: str) -> str:
         path = str(self.folder / script)
@@ -83,7 +97,7 @@ def _after_a_fault(found: Measurements, judged: Judged, run: Run) -> list[Step]:
         text = "To count the changed answers, put the engine's address in the place of URL"
         return _again(found, run, text, {"model": "URL", "data": run.given["model"]})
     if advised := summary.advised(found, judged):
-        return advised
+        return advised + [check for step in advised for check in _check_build(found, run, step.command or "")]
     if (budget := gate(found)) and budget.passed:
         return []
     known = dict.fromkeys([*_NOT_FOR_A_RECHECK, *(found.repeat.keywords if found.repeat else ())])
@@ -101,8 +115,18 @@ def _after_a_fault(found: Measurements, judged: Judged, run: Run) -> list[Step]:
     ]
 
 
+def _check_build(found: Measurements, run: Run, command: str) -> list[Step]:
+    """A quantised engine always differs, so the new one is held to the budget that it was built for."""
+    flags = dict(pairwise(shlex.split(command)))
+    if not {"-o", "--max-kl"} <= flags.keys():
+        return []
+    given = {name: value for name, value in run.given.items() if name in _NOT_OF_THE_ENGINE}
+    changes = {"model": flags["-o"], "allow_kl": flags["--max-kl"], "output": run.other_folder}
+    return [Step("Then diagnose the new engine, with the same limit as --allow-kl.", _diagnose(found, given | changes))]
+
+
 def _again(found: Measurements, run: Run, text: str, changes: Mapping[str, Any]) -> list[Step]:
-    if command := _diagnose(found, {**run.given, **changes, "output": run.folder}):
+    if command := _diagnose(found, {**run.given, **changes, "output": run.other_folder}):
         return [Step(f"{text}.", command)]
     flags = " ".join(_flags(changes))
     return [Step(f"{text}. Add {flags} to your command.")] * bool(flags)

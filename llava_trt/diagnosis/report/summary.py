@@ -1,12 +1,12 @@
 """A judged diagnosis in words, and as the fields of `diagnose --json`."""
 
 import json
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from llava_trt.diagnosis.gate import gate
-from llava_trt.diagnosis.measurements import PLAIN_CONTROL, REFERENCE_CONTROL, Measurements, Swap
+from llava_trt.diagnosis.measurements import AGAINST_ITSELF, PLAIN_CONTROL, REFERENCE_CONTROL, Measurements, Swap
 from llava_trt.diagnosis.report import bugs
 from llava_trt.diagnosis.stages import TABLE
 from llava_trt.diagnosis.verdict import Cause, Judged
@@ -79,7 +79,8 @@ def headline(found: Measurements, judged: Judged) -> str:
     else:
         text = f"all {found.rows:,} answers are the same as transformers'"
     if causes and not flips:
-        text += f", but {count(len(causes), fault(found))} {'was' if len(causes) == 1 else 'were'} found"
+        joint = " when" if found.logged else ", though"
+        text = f"{count(len(causes), fault(found))} {'was' if len(causes) == 1 else 'were'} found{joint} {text}"
     if flips and judged.verdict == "noise":
         text += f", {'each ' * (flips > 1)}where {_CLOSE_CALL}"
     elif flips:
@@ -106,7 +107,7 @@ def rechecked(found: Measurements, judged: Judged) -> list[str]:
     return lines + ["For a verdict on all of your data, diagnose again without --recheck."] * passed
 
 
-def account(found: Measurements, cause: Cause) -> Account:
+def account(found: Measurements, cause: Cause, causes: Sequence[Cause] = ()) -> Account:
     bug = cause.bug
     wrong = bugs.wrong(found, bug) if bug else f"{_wrong(found, cause)} {found.reasons.get(cause.stage, '')}".strip()
     if cause.explored and len(cause.stages) == 1 and not found.reference:
@@ -114,8 +115,17 @@ def account(found: Measurements, cause: Cause) -> Account:
     wrong = " ".join([wrong, *(one.trigger.description for one in cause.conditions if one.trigger)])
     wrong += " You accept it with --ignore." * cause.is_in(found.search.accepted if found.search else None)
     evidence = " ".join([*cause.sentences, bugs.proof(found, bug) if bug else ""]).strip()
-    parts = _parts(found, wrong, cost(found, cause), _advice(found, cause)[0], evidence)
+    parts = _parts(
+        found, wrong, cost(found, cause) + _overlap(found, cause, causes), _advice(found, cause)[0], evidence
+    )
     return Account(f"{fault(found).capitalize()}: {listed(cause.stages, len(TABLE), 'or')}", parts, cause)
+
+
+def _overlap(found: Measurements, cause: Cause, causes: Sequence[Cause]) -> str:
+    elsewhere = {index for other in causes if other is not cause for index in other.answers}
+    shared = len(cause.answers & elsewhere)
+    also = f"{count(shared, 'answer')} here {'is' if shared == 1 else 'are'} also counted under another {fault(found)}"
+    return f" The counts overlap: {also}." * bool(shared)
 
 
 def _advice(found: Measurements, cause: Cause) -> tuple[str, list[Step]]:
@@ -135,13 +145,31 @@ def advised(found: Measurements, judged: Judged) -> list[Step]:
 def explored(found: Measurements) -> str:
     if not found.explored:
         return ""
-    totals = Counter[str](one.status for one in found.conditions if one.family != "your data")
-    verbs = {"agrees": "agreed", "differs": "differed", "refused": "refused", "not tried": "not tried"}
+    ours = [one for one in found.conditions if one.family != "your data"]
+    totals = Counter[str](one.status for one in ours)
+    untested = totals.pop("not tried", 0)
+    verbs = {"agrees": "agreed", "differs": "differed", "refused": "refused"}
     tally = listed(f"{totals[status]} {verb}" for status, verb in verbs.items() if status in totals)
-    text = f"{count(found.explored, 'request')} of our own explored {count(totals.total(), 'condition')}: {tally}."
+    text = f"{count(found.explored, 'request')} of our own explored {count(totals.total(), 'condition')}"
+    text += f": {tally}." if tally else "."
+    if found.reference and (alone := sum(one.detail == AGAINST_ITSELF for one in ours)):
+        text += f" Of those that agreed, {alone} {'was' if alone == 1 else 'were'} held only against the engine itself."
+    if untested:
+        text += f" {count(untested, 'other condition')} could not be checked."
     if refused := [one for one in found.conditions if one.status == "refused"]:
         text += f" The engine refused or failed on {listed((one.name for one in refused), 6)}."
     return text
+
+
+def untried(found: Measurements) -> list[str]:
+    """The conditions that were not tried, as a gap for each reason."""
+    by_reason = defaultdict(list)
+    for one in found.conditions:
+        if one.status == "not tried":
+            by_reason[one.detail].append(one.name)
+    return [
+        f"{listed(names, len(names))}, {'each ' * (len(names) > 1)}because {why}" for why, names in by_reason.items()
+    ]
 
 
 def _wrong(found: Measurements, cause: Cause) -> str:
@@ -202,7 +230,7 @@ def agreement(found: Measurements, judged: Judged) -> str:
         and (stage not in _BY_VALUE or facts.links[-1].output in found.shown)
     ]
     opening = f"Apart from the {fault(found)}{'s' * (len(judged.causes) > 1)}, nothing" if judged.causes else "Nothing"
-    return f"{opening} beyond rounding was found in {listed(agreeing, joiner='or')}." if agreeing else ""
+    return f"{opening} beyond rounding was found in the following: {listed(agreeing)}." if agreeing else ""
 
 
 def gaps(fields: Mapping[str, Any]) -> list[str]:
@@ -348,7 +376,7 @@ def asked(found: Measurements) -> str:
 
 def findings(found: Measurements, judged: Judged) -> Findings:
     budget, doubts = gate(found), judged.doubts
-    accounts = [account(found, cause) for cause in judged.causes]
+    accounts = [account(found, cause, judged.causes) for cause in judged.causes]
     if judged.verdict == "inconclusive":
         accounts, doubts = [doubtful(found, judged), *accounts], doubts[1:]
     opening = [*rechecked(found, judged), budget.account if budget else "", all_clear(found, judged)]
@@ -396,7 +424,7 @@ def result(found: Measurements, judged: Judged) -> dict[str, Any]:
         and [one.model_dump(mode="json") | {"now": judged.fate_of(one)} for one in found.earlier],
         "logged": found.logged and found.logged.model_dump(),
         "conditions": {one.name: one.status for one in found.conditions},
-        "not_checked": found.not_checked,
+        "not_checked": [*found.not_checked, *untried(found)],
         "stages": judged.stages,
         "injection": saved["injection"],
         "accuracy": saved["accuracy"],
