@@ -22,9 +22,7 @@ def test_doctor_prints_the_fix_as_it_is(cli, monkeypatch):
     assert "onnx yes no Run: pip install '.[extra]'" in " ".join(out.split())
 
 
-@pytest.mark.parametrize(
-    ("has", "start"), [(True, "--vision-dtype bfloat16"), (False, "--vision-weights int16")]
-)
+@pytest.mark.parametrize(("has", "start"), [(True, "--vision-dtype bfloat16"), (False, "--vision-weights int16")])
 def test_doctor_names_the_fastest_flags_for_the_cpu(cli, monkeypatch, has, start):
     monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"avx512_bf16": has})
     assert cli("doctor", "--json").json["fastest"].startswith(start)
