@@ -70,10 +70,7 @@ def test_llama_cpp_s_misplaced_class_token_is_found(files, diagnose, class_token
 def test_healthy_files_agree_from_the_pixels_on(files, diagnose):
     result = diagnose(*files())
     assert not blamed(result)
-    assert {stage for stage, status in result["stages"].items() if status not in ("agrees", "absent")} == {
-        "image",
-        "scoring",
-    }
+    assert {stage for stage, status in result["stages"].items() if status not in ("agrees", "absent")} == {"image"}
 
 
 def test_a_prompt_longer_than_one_piece_of_the_batch(tmp_path):
