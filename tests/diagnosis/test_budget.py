@@ -153,7 +153,7 @@ def test_replies_stay_text_in_the_files_for_ci():
     assert cases["vision"].find("failure").get("message").startswith(MARKUP[:-2])
     assert (len(cases["prompt"]), cases["image"][0].tag) == (0, "skipped")
     html = MarkdownIt().enable("table").render(markdown(fields))
-    assert html.count("<td>") == 5
+    assert html.count("<td>") == 6
     assert "&lt;/td&gt;&lt;img src=x onerror=alert(1)&gt; | ![a]" in re.sub("</?code>", "", html)
     assert re.findall("<a [^>]*", html) == ['<a href="report.html"']
     assert not [mark for mark in ("<img", "\x1b", "\u202e") if mark in html]
