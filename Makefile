@@ -15,11 +15,11 @@ test: .venv/.installed-dev lint
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-gpu: .venv/.installed-dev
-	@$(BIN)/python eval/gpu_report.py
+	@$(BIN)/python -m eval.gpu_report
 
 test-peers: .venv/.installed-dev
-	$(BIN)/python eval/llama_build.py
-	$(BIN)/python eval/real_servers.py
+	$(BIN)/python -m eval.engines.llama_build
+	$(BIN)/python -m eval.engines.servers
 	$(BIN)/pytest -q -n 2 --dist worksteal -m peers tests
 
 lint: .venv/.installed-dev

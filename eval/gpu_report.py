@@ -67,7 +67,7 @@ def main() -> int:
         failed |= bool(suite.returncode)
         parts += [f"## {title}", quoted(suite)]
     for name in runnable:
-        speed = run(PYTHON, "eval/speed.py", "--backend", name, "--json")
+        speed = run(PYTHON, "-m", "eval.speed.backend", "--backend", name, "--json")
         failed |= bool(speed.returncode)
         # A GPU library may have written to standard output before the result.
         figures = quoted(speed) if speed.returncode else speed_table(json.loads(speed.stdout.splitlines()[-1]))

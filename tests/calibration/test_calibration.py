@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import llava_trt
-from eval import quiz
+from eval.planted import quiz
 from llava_trt.backends.hf.precision import write_restored
 from llava_trt.calibration import passes, requests, samples
 from llava_trt.calibration.choosing import Offer, choices_for, ladder, smallest_that_fits

@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture(scope="session")
 def bench(tmp_path_factory):
-    from eval.fault_bench import Bench
+    from eval.planted.bench import Bench
 
     return Bench(tmp_path_factory.mktemp("bench"))
 

@@ -11,11 +11,11 @@ import torch
 import transformers
 from PIL import Image
 
-from eval.bug_bench import mark
-from eval.bug_cases import cases
-from eval.bug_engine import Engine
-from eval.bug_sampling import Sampling
-from eval.bug_server import serving
+from eval.diagnosis.own_bugs import mark
+from eval.planted.cases import cases
+from eval.planted.engine import Engine
+from eval.planted.sampling import Sampling
+from eval.planted.server import serving
 from tests.support import tiny
 
 

@@ -1,4 +1,4 @@
-"""Naming the bug: a sample of eval/bug_bench.py's examination, and what a report then holds."""
+"""Naming the bug: a sample of eval/diagnosis/own_bugs.py's examination, and what a report then holds."""
 
 import io
 import json
@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from eval.bug_bench import BugBench, named_bugs
-from eval.bug_cases import cases
-from eval.bug_engine import Engine
-from eval.bug_server import serving
+from eval.diagnosis.own_bugs import BugBench, named_bugs
+from eval.planted.cases import cases
+from eval.planted.engine import Engine
+from eval.planted.server import serving
 from llava_trt import diagnose
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.report import summary

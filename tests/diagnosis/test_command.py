@@ -3,7 +3,8 @@ import json
 import pytest
 
 import llava_trt
-from eval import planted, quiz
+from eval.planted import faults as planted
+from eval.planted import quiz
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.report.folder import claim_folder
 from llava_trt.diagnosis.report.summary import result

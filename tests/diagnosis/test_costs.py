@@ -2,7 +2,7 @@
 
 import pytest
 
-from eval import quiz
+from eval.planted import quiz
 from tests.diagnosis.test_requests import CAT, DOG, image, jsonl, url, user
 from tests.stand_ins.servers import KINDS, stand_in_server
 from tests.support.costs import check_costs, replies

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import llava_trt
-from eval import planted
-from eval.fault_bench import Subject
-from eval.faults import named
+from eval.diagnosis.stages import named
+from eval.planted import faults as planted
+from eval.planted.bench import Subject
 from llava_trt.prompt.conversation import Span
 from llava_trt.vision.pixels import TileLayout
 

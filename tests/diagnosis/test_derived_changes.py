@@ -12,12 +12,12 @@ import torch
 import transformers
 
 import llava_trt
-from eval import reported_bugs
-from eval.bug_bench import BugBench, named_bugs
-from eval.bug_cases import cases
-from eval.bug_engine import Engine
-from eval.bug_server import serving
-from eval.triggered_bugs import TRIGGERED, long_checkpoint, make_engine
+from eval.diagnosis.own_bugs import BugBench, named_bugs
+from eval.planted import reported
+from eval.planted.cases import cases
+from eval.planted.engine import Engine
+from eval.planted.server import serving
+from eval.planted.triggered import TRIGGERED, long_checkpoint, make_engine
 from llava_trt.diagnosis.explain import catalogue, changes  # noqa: F401
 from llava_trt.diagnosis.explain.derived import derived_entries
 from llava_trt.diagnosis.explain.plain import Run
@@ -148,9 +148,9 @@ def test_a_trigger_that_exploring_found_is_used_to_name_the_bug(examiner):
     ],
 )
 def test_in_bfloat16_one_bug_is_named_and_is_the_only_cause(examiner, title, name):
-    [bug] = [one for one in reported_bugs.practice.BUGS if one.title == title]
-    options = {"reference": reported_bugs.checkpoint(examiner.folder / "reported", bug.model), "max_new_tokens": 12}
-    with serving(reported_bugs.make_engine(examiner.folder / "reported", bug, "bfloat16")) as url:
+    [bug] = [one for one in reported.practice.BUGS if one.title == title]
+    options = {"reference": reported.checkpoint(examiner.folder / "reported", bug.model), "max_new_tokens": 12}
+    with serving(reported.make_engine(examiner.folder / "reported", bug, "bfloat16")) as url:
         result = llava_trt.diagnose(url, examiner.questions("plain"), dtype="bfloat16", **options)
     assert [cause["bug"] and cause["bug"]["name"] for cause in result["causes"]] == [name]
 

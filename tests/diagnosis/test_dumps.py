@@ -15,8 +15,8 @@ import transformers
 from PIL import Image
 
 import llava_trt
-from eval.bug_engine import Engine
-from eval.planted_bugs import BUGS
+from eval.planted.bugs import BUGS
+from eval.planted.engine import Engine
 from llava_trt.diagnosis.subjects.dump_files import read_request, read_tensor
 from tests.docs.test_docs import ROOT, blocks
 from tests.support import tiny

@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import llava_trt
-from eval import planted
-from eval.fault_bench import Subject, before
-from eval.faults import named
+from eval.diagnosis.stages import named
+from eval.planted import faults as planted
+from eval.planted.bench import Subject, before
 from llava_trt.diagnosis.checks import tensors
 from llava_trt.diagnosis.recording import input_steps
 from llava_trt.diagnosis.recording.distances import margins

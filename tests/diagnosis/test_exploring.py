@@ -7,12 +7,12 @@ import re
 import pytest
 
 import llava_trt
-from eval import exploring as benchmark
-from eval.bug_bench import BugBench
-from eval.bug_engine import Engine
-from eval.bug_server import serving
-from eval.triggered_bugs import TRIGGERED, long_checkpoint, make_engine
-from eval.triggered_bugs.client import ask
+from eval.diagnosis import triggers as benchmark
+from eval.diagnosis.own_bugs import BugBench
+from eval.planted.engine import Engine
+from eval.planted.server import serving
+from eval.planted.triggered import TRIGGERED, long_checkpoint, make_engine
+from eval.planted.triggered.client import ask
 from llava_trt.errors import UserError
 from tests.support import tiny
 
@@ -124,7 +124,7 @@ def test_no_request_is_longer_than_the_stated_limit(checkpoint):
 
 
 def test_with_no_reference_garbage_is_no_pass_and_the_served_checkpoint_is_suggested(checkpoint, monkeypatch, tmp_path):
-    monkeypatch.setattr("eval.bug_server.MODEL_NAME", "someone/their-model")
+    monkeypatch.setattr("eval.planted.server.MODEL_NAME", "someone/their-model")
     with serving(Engine(checkpoint)) as url:  # Random weights write broken characters.
         result = llava_trt.diagnose(url, output=tmp_path)
     assert (result["verdict"], result["causes"], result["reference"]) == ("inconclusive", [], None)
@@ -136,7 +136,7 @@ def test_with_no_reference_garbage_is_no_pass_and_the_served_checkpoint_is_sugge
 
 @pytest.mark.parametrize("setting", ["temperature", "top_k", "top_p", "min_p", "presence_penalty", "seed"])
 def test_a_setting_that_is_ignored_is_a_finding(checkpoint, monkeypatch, setting):
-    from eval import bug_server
+    from eval.planted import server as bug_server
 
     def without(request):
         idle = (
@@ -154,7 +154,7 @@ def test_a_setting_that_is_ignored_is_a_finding(checkpoint, monkeypatch, setting
 
 
 def test_a_setting_that_is_refused_is_no_finding(checkpoint, monkeypatch):
-    from eval import bug_server
+    from eval.planted import server as bug_server
 
     monkeypatch.setattr(bug_server, "_FIELDS", bug_server._FIELDS - {"top_k", "min_p", "repetition_penalty"})
     with serving(Engine(checkpoint)) as url:

@@ -1,9 +1,9 @@
-"""The matrix of eval/faults.py, held to every single case."""
+"""The matrix of eval/diagnosis/stages.py, held to every single case."""
 
 import pytest
 
-from eval.faults import HEALTHY, PASSES, named, run_fault, run_healthy, run_served
-from eval.planted import FAULTS
+from eval.diagnosis.stages import HEALTHY, PASSES, named, run_fault, run_healthy, run_served
+from eval.planted.faults import FAULTS
 from llava_trt.diagnosis.checks import examine
 from llava_trt.diagnosis.stages import STAGES
 from tests.support.tiers import quick_only

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from eval import quiz
-from eval.bug_cases import cases
-from eval.bug_server import serving
+from eval.planted import quiz
+from eval.planted.cases import cases
+from eval.planted.server import serving
 from tests.diagnosis.test_requests import image, jsonl, url, user
 from tests.support import tiny
 

@@ -6,9 +6,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import llava_trt
-from eval import planted
-from eval.fault_bench import Intercepted
-from eval.faults import named
+from eval.diagnosis.stages import named
+from eval.planted import faults as planted
+from eval.planted.bench import Intercepted
 from llava_trt.language.request import Capability
 from tests.trtllm.support import build
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import llava_trt
-from eval.bug_engine import Engine
-from eval.bug_server import serving
+from eval.planted.engine import Engine
+from eval.planted.server import serving
 from llava_trt import memory
 from llava_trt.backends.hf import fit, pretrained
 from llava_trt.backends.hf.anatomy import Anatomy

@@ -3,9 +3,9 @@
 import pytest
 
 import llava_trt
-from eval import quiz
-from eval.bug_engine import Engine
-from eval.bug_server import serving
+from eval.planted import quiz
+from eval.planted.engine import Engine
+from eval.planted.server import serving
 from tests.diagnosis.test_requests import CAT, image, jsonl, url, user
 from tests.stand_ins.json_server import json_server
 from tests.stand_ins.servers import KINDS

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from eval import quiz
-from eval.fault_bench import Intercepted
+from eval.planted import quiz
+from eval.planted.bench import Intercepted
 from llava_trt.client.chat import chat_request
 from llava_trt.prompt.conversation import Conversation, Message
 from llava_trt.vision.pixels import ImageFile

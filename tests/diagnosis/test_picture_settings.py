@@ -7,9 +7,9 @@ import transformers
 from PIL import Image, ImageOps
 
 import llava_trt
-from eval.bug_engine import Engine
-from eval.bug_questions import write_questions
-from eval.bug_server import serving
+from eval.planted.engine import Engine
+from eval.planted.questions import write_questions
+from eval.planted.server import serving
 from tests.diagnosis.test_no_false_pass import asking
 from tests.diagnosis.test_requests import image, jsonl, url
 from tests.support import tiny

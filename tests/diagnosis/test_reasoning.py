@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 import llava_trt
-from eval import quiz
+from eval.planted import quiz
 from llava_trt.client.reasoning import rejoined
 from tests.stand_ins.servers import stand_in_server
 from tests.support import tiny

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import llava_trt
-from eval import quiz
-from eval.planted import FAULTS
+from eval.planted import quiz
+from eval.planted.faults import FAULTS
 from tests.diagnosis.test_no_false_pass import VIDEO, asking
 from tests.diagnosis.test_requests import jsonl
 from tests.stand_ins.servers import stand_in_server

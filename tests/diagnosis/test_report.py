@@ -10,10 +10,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 import llava_trt
-from eval.bug_cases import cases
-from eval.bug_engine import Engine
-from eval.bug_server import serving
-from eval.planted import FAULTS
+from eval.planted.cases import cases
+from eval.planted.engine import Engine
+from eval.planted.faults import FAULTS
+from eval.planted.server import serving
 from llava_trt.cli.diagnose import show_diagnosis
 from llava_trt.diagnosis.checks.phrases import beside
 from llava_trt.diagnosis.checks.prompts import compare_counts

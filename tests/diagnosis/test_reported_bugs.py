@@ -11,13 +11,13 @@ import torch
 import transformers
 from PIL import Image
 
-from eval.bug_engine import Job, load_model
-from eval.bug_sampling import Sampling
-from eval.bug_server import serving
-from eval.reported_bugs import STAGES, checkpoint, fresh, held_out, make_engine, practice
-from eval.reported_bugs.base import QWEN
-from eval.reported_bugs.qwen_engine import QwenEngine
-from eval.triggered_bugs.client import ask, user
+from eval.planted.engine import Job, load_model
+from eval.planted.reported import STAGES, checkpoint, fresh, held_out, make_engine, practice
+from eval.planted.reported.base import QWEN
+from eval.planted.reported.qwen_engine import QwenEngine
+from eval.planted.sampling import Sampling
+from eval.planted.server import serving
+from eval.planted.triggered.client import ask, user
 from tests.support import tiny
 
 BUGS = practice.BUGS + held_out.BUGS + fresh.BUGS

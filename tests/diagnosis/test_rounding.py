@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import llava_trt
-from eval.bug_bench import BugBench, named_bugs
-from eval.bug_cases import cases
-from eval.bug_engine import Engine
-from eval.bug_server import serving
-from eval.fault_bench import Subject
-from eval.rounding import healthy_cases, span_mark
+from eval.diagnosis.own_bugs import BugBench, named_bugs
+from eval.diagnosis.rounding import healthy_cases, span_mark
+from eval.planted.bench import Subject
+from eval.planted.cases import cases
+from eval.planted.engine import Engine
+from eval.planted.server import serving
 from llava_trt.numerics.floor import NoiseFloor, least_seen
 from tests.support.tiers import quick_only
 

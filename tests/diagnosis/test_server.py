@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 import llava_trt
-from eval.fault_bench import Subject
-from eval.faults import named, run_served, served_mark
-from eval.planted import FAULTS
+from eval.diagnosis.stages import named, run_served, served_mark
+from eval.planted.bench import Subject
+from eval.planted.faults import FAULTS
 from llava_trt.backends.onnx.runner import OnnxRunner
 from llava_trt.client.server import Server
 from llava_trt.diagnosis.explore import pictures, probes

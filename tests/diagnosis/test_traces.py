@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import llava_trt
-from eval import quiz
+from eval.planted import quiz
 from llava_trt.backends.hf.language import TransformersLanguage
 from llava_trt.backends.onnx import runner, session
 from llava_trt.diagnosis.recording import sides

@@ -2,10 +2,10 @@
 
 import pytest
 
-from eval.bug_bench import BugBench
-from eval.bug_server import serving
-from eval.triggered_bugs import TRIGGERED, make_engine
-from eval.triggered_bugs.client import ask, user
+from eval.diagnosis.own_bugs import BugBench
+from eval.planted.server import serving
+from eval.planted.triggered import TRIGGERED, make_engine
+from eval.planted.triggered.client import ask, user
 from llava_trt.diagnosis.stages import STAGES
 from tests.support import tiny
 

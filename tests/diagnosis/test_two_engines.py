@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import llava_trt
-from eval.bug_bench import BugBench
-from eval.bug_cases import cases
-from eval.bug_engine import Engine
-from eval.bug_server import serving
-from eval.triggered_bugs import TRIGGERED, long_checkpoint, make_engine
+from eval.diagnosis.own_bugs import BugBench
+from eval.planted.cases import cases
+from eval.planted.engine import Engine
+from eval.planted.server import serving
+from eval.planted.triggered import TRIGGERED, long_checkpoint, make_engine
 from llava_trt.diagnosis.arguments import sort_arguments
 from llava_trt.diagnosis.explore.rules import Reply, Step
 from llava_trt.diagnosis.peer.replies import Pair

@@ -7,9 +7,9 @@ import threading
 import pytest
 
 import llava_trt
-from eval.bug_engine import Engine
-from eval.bug_server import serving
-from eval.planted_bugs import BUGS
+from eval.planted.bugs import BUGS
+from eval.planted.engine import Engine
+from eval.planted.server import serving
 from llava_trt import progress as progress_module
 from llava_trt.backends.hf.language import TransformersLanguage
 from llava_trt.diagnosis.checks import examine

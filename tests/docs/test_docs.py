@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import llava_trt
-from eval import quiz
+from eval.planted import quiz
 from llava_trt.cli.main import _app
 from tests.stand_ins.servers import stand_in_server
 from tests.support import tiny

@@ -7,7 +7,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import llava_trt
-from eval.parity import Plain
+from eval.accuracy.parity import Plain
 from llava_trt.checkpoint.source import locate
 from llava_trt.errors import UserError
 from llava_trt.options import CheckpointOptions

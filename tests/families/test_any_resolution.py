@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import llava_trt
-from eval.parity import Plain
+from eval.accuracy.parity import Plain
 from llava_trt.checkpoint.description import AnyResolution
 from llava_trt.vision.any_resolution import best_grid, join_tiles, row_count
 from llava_trt.vision.pixels import TileLayout

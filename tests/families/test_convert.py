@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import llava_trt
-from eval.parity import Plain
+from eval.accuracy.parity import Plain
 from llava_trt.checkpoint import convert
 from tests.families.support import NEW_TOKENS, PICTURES, QUESTION, by_the_recipe, edit_json
 from tests.support import tiny, tiny_original

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from eval import reproduce_mmbench
+from eval.accuracy import reproduce_mmbench
 from vision import towers
 
 

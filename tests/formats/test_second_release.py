@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import llava_trt
-from eval import quiz
+from eval.planted import quiz
 from llava_trt.checkpoint.reader import read_checkpoint
 from llava_trt.checkpoint.source import locate
 from llava_trt.diagnosis.measurements import Measurements

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from eval.parity import Plain
+from eval.accuracy.parity import Plain
 from llava_trt.options import LoadOptions
 from tests.support.plain import read
 

@@ -10,7 +10,7 @@ import pytest
 import transformers
 
 import llava_trt
-from eval.parity import Plain, compare
+from eval.accuracy.parity import Plain, compare
 from llava_trt.errors import UserError
 from llava_trt.language.request import Capability, LanguageRequest
 from llava_trt.language.sampling import Sampling

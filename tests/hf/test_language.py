@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from eval.parity import Plain
+from eval.accuracy.parity import Plain
 from llava_trt.backends.hf.load import wrap_model
 from llava_trt.errors import EngineError, NumericalError
 from llava_trt.language.injection import injected_request

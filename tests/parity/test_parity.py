@@ -2,7 +2,7 @@ import pytest
 import transformers
 
 import llava_trt
-from eval.parity import MAX_MEAN_KL, Plain, compare
+from eval.accuracy.parity import MAX_MEAN_KL, Plain, compare
 from tests.server.support import image, serving, text_of
 from tests.support import tiny
 from tests.support.shared_data import ROOT, SMOLVLM, sample_questions, shared

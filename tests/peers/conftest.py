@@ -1,20 +1,14 @@
 """The real engines, as `make test-peers` installs them. Set LLAVA_TRT_TEST_TRACES to keep the reference's traces."""
 
 import os
-import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 import llava_trt
+from eval.engines import llama_server as launcher
+from eval.engines.llama_build import EXACT, EXACT_TEMPLATE, MODEL, ONE_TILE, PYTHON, STOCK, gguf
 from llava_trt.client.completion import IMAGE
-
-EVAL = Path(__file__).parents[2] / "eval"
-sys.path.append(str(EVAL))
-
-import llama_server as launcher  # noqa: E402
-from llama_build import EXACT, EXACT_TEMPLATE, MODEL, ONE_TILE, PYTHON, STOCK, gguf  # noqa: E402
 
 QUESTIONS = int(os.environ.get("LLAVA_TRT_TEST_QUESTIONS", 6))
 """How many of the benchmark's 45 questions the slowest tests ask."""

@@ -10,11 +10,9 @@ import pytest
 from PIL import ExifTags, Image
 
 import llava_trt
+from eval.diagnosis import real_servers
+from eval.engines import servers
 from llava_trt.diagnosis.explore import explorer
-from tests.peers import conftest  # noqa: F401  It puts eval/ on the path.
-
-import explore_peers  # isort: skip
-import real_servers  # isort: skip
 
 pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("exploring")]
 STORY = "Write a long story about the town and the people in the town."
@@ -58,7 +56,7 @@ class Peer:
 @pytest.fixture
 def start(tmp_path):
     with ExitStack() as stack:
-        yield lambda name: Peer(*stack.enter_context(explore_peers.serving(name, tmp_path, 1))[:2])
+        yield lambda name: Peer(*stack.enter_context(real_servers.serving(name, tmp_path, 1))[:2])
 
 
 def drawing(size=(256, 64)):
@@ -121,7 +119,7 @@ def test_transformers_serve_ignores_the_temperature_and_fails_on_a_stop_string(s
     }
 
 
-@pytest.mark.skipif(not (real_servers.MLX_VLM / "installed").exists(), reason="mlx-vlm needs micromamba to install")
+@pytest.mark.skipif(not (servers.MLX_VLM / "installed").exists(), reason="mlx-vlm needs micromamba to install")
 def test_mlx_vlm_ignores_stop_and_min_p_and_samples_alike_and_reads_transparency_in_two_ways(start, monkeypatch):
     peer = start("mlx-vlm")
     whole = peer.text(tokens=8)

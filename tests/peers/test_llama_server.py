@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import httpx2
 import pytest
 
-from eval.llama_build import EXACT, ONE_TILE, STOCK
+from eval.engines.llama_build import EXACT, ONE_TILE, STOCK
 from tests.peers.conftest import MODEL, QUESTIONS, llama_server
 from tests.stand_ins.json_server import Refusal, json_server
 from tests.support.shared_data import shared

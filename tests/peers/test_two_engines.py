@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from eval import real_servers
+from eval.engines import servers
 from tests.diagnosis.test_requests import jsonl
 from tests.peers.conftest import ONE_TILE, llama_server
 from tests.peers.test_vllm import BODIES
@@ -16,7 +16,7 @@ EXPLORED = os.environ.get("LLAVA_TRT_TEST_EXPLORE", 0)
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return real_servers.one_tile_copy(tmp_path_factory.mktemp("peers") / "model")
+    return servers.one_tile_copy(tmp_path_factory.mktemp("peers") / "model")
 
 
 @pytest.fixture
@@ -46,15 +46,15 @@ def test_llama_server_passes_against_itself_and_four_bits_differ_in_the_language
 
 def test_vllm_against_llama_server_and_against_its_own_recording(diagnose, checkpoint, tmp_path):
     recording, flags = ("--traces", tmp_path / "before"), ("--dtype", "float32")
-    with real_servers.vllm(checkpoint, *flags) as first:
+    with servers.vllm(checkpoint, *flags) as first:
         diagnose(first, "--record-only", *recording, explore=EXPLORED)
         with llama_server(ONE_TILE) as llama:
             [prompt] = [one for one in diagnose(llama, "--reference", first)["causes"] if one["stage"] == "prompt"]
     assert "adds ' '" in prompt["evidence"]
-    with real_servers.vllm(checkpoint, *flags) as restarted:
+    with servers.vllm(checkpoint, *flags) as restarted:
         assert diagnose(restarted, *recording, explore=EXPLORED)["verdict"] == "match"
     template = json.loads((checkpoint / "chat_template.json").read_bytes())["chat_template"]
     (wrong := tmp_path / "wrong.jinja").write_text(template.replace("<|im_start|>", ""))
-    with real_servers.vllm(checkpoint, *flags, "--chat-template", wrong) as changed:
+    with servers.vllm(checkpoint, *flags, "--chat-template", wrong) as changed:
         [cause] = diagnose(changed, *recording)["causes"]
     assert cause["bug"]["description"].startswith("lacks '<|im_start|>'")

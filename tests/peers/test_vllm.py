@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from eval import real_servers
+from eval.engines import servers
 from tests.client import test_recorded_servers as checks
 from tests.diagnosis.test_requests import image, jsonl, url, user
 from tests.peers.conftest import ids_of
@@ -30,14 +30,14 @@ BODIES = [{"model": "model", "messages": [turn], "max_tokens": 4} for turn in (*
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return real_servers.one_tile_copy(tmp_path_factory.mktemp("peers") / "model")
+    return servers.one_tile_copy(tmp_path_factory.mktemp("peers") / "model")
 
 
 @pytest.fixture
 def diagnose(cli, traces, tmp_path):
     def run(address, *flags):
         jsonl(data := tmp_path / "requests.jsonl", BODIES)
-        flags += ("--reference", real_servers.MODEL, "--no-tiling", "--data", data, "--traces", traces)
+        flags += ("--reference", servers.MODEL, "--no-tiling", "--data", data, "--traces", traces)
         outcome = cli("diagnose", address, *flags, "-o", tmp_path / "report", "--json")
         assert outcome.status in (0, 1, 3), outcome.err
         print(*outcome.json["summary"], outcome.json["not_checked"], outcome.json["search"], sep="\n")
@@ -50,7 +50,7 @@ class TestHealthy:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, checkpoint):
-        with real_servers.vllm(checkpoint, "--dtype", "float32", "--enable-prompt-embeds") as address:
+        with servers.vllm(checkpoint, "--dtype", "float32", "--enable-prompt-embeds") as address:
             yield address
 
     def test_the_recording_is_what_it_answers(self, server, reference):
@@ -69,7 +69,7 @@ class TestHealthy:
 
 
 def test_in_bfloat16_it_passes_with_no_dtype_given(checkpoint, diagnose):
-    with real_servers.vllm(checkpoint, "--dtype", "bfloat16") as address:
+    with servers.vllm(checkpoint, "--dtype", "bfloat16") as address:
         result = diagnose(address, "--search-seconds", 0)
     assert result["verdict"] in ("match", "noise")
     assert "it computes in bfloat16" in " ".join(result["summary"])
@@ -89,7 +89,7 @@ class TestWrongTemplateAndPenalty:
         (wrong := checkpoint.with_name("wrong.jinja")).write_text(template.replace("<|im_start|>", ""))
         faults = ("--chat-template", wrong, "--override-generation-config", '{"repetition_penalty": 1.3}')
         flags = ("--dtype", "float32", "--enable-scale-out", "--trust-request-chat-template")
-        with real_servers.vllm(checkpoint, *flags, *faults) as address:
+        with servers.vllm(checkpoint, *flags, *faults) as address:
             yield address
 
     def test_the_recording_is_what_it_answers(self, server):
@@ -105,7 +105,7 @@ class TestTransformersServe:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, checkpoint):
-        with real_servers.transformers_serve(checkpoint, "--dtype", "float32") as address:
+        with servers.transformers_serve(checkpoint, "--dtype", "float32") as address:
             yield address
 
     def test_the_recording_is_what_it_answers(self, server):

@@ -1,14 +1,12 @@
 import json
-import runpy
-from pathlib import Path
 
 import pytest
+
+from eval.speed.load import main
 
 
 @pytest.fixture
 def benchmark(capfd):
-    main = runpy.run_path(str(Path(__file__).parents[2] / "eval" / "load.py"))["main"]
-
     def run(target):
         assert main([str(target), "--concurrency", "1", "3", "--min-requests", "2", "--max-tokens", "5", "--json"]) == 0
         return json.loads(capfd.readouterr().out)["results"]

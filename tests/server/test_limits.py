@@ -1,4 +1,4 @@
-"""Requests that are too large in some way, and connections that go quiet. `eval/oversized.py` times the refusals."""
+"""Requests that are too large in some way, and connections that go quiet."""
 
 from contextlib import ExitStack, suppress
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from eval.bug_engine import Job
-from eval.bug_sampling import Sampling
+from eval.planted.engine import Job
+from eval.planted.sampling import Sampling
 from tests.support import tiny
 
 REQUESTS = {

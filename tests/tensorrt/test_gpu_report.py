@@ -20,7 +20,12 @@ def report(cli, capfd, monkeypatch):
     def make(failing=None):
         doctor = cli("doctor", "--json").out
         speed = json.dumps({"model": "tiny", "prompt_tokens": 9, "rows": [ROW]})
-        outputs = {"doctor": doctor, "pytest": "20 passed", "eval/speed.py": f"noise\n{speed}\n", "nvidia-smi": "L40S"}
+        outputs = {
+            "doctor": doctor,
+            "pytest": "20 passed",
+            "eval.speed.backend": f"noise\n{speed}\n",
+            "nvidia-smi": "L40S",
+        }
 
         def run(*command):
             (name,) = outputs.keys() & set(command)
@@ -56,7 +61,7 @@ def test_it_says_what_tensorrt_llm_can_do_and_runs_its_paths(report, trtllm_stan
     assert "NVIDIA's pipeline and trtllm-serve\n\n    20 passed" in out
 
 
-@pytest.mark.parametrize("failing", ["pytest", "eval/speed.py"])
+@pytest.mark.parametrize("failing", ["pytest", "eval.speed.backend"])
 def test_a_failure_is_quoted_and_fails_the_run(report, tensorrt_stand_in, failing):
     status, out, _ = report(failing)
     assert status == 1

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 import llava_trt
-from eval import quiz
+from eval.planted import quiz
 from llava_trt.backends.trtllm.interpreter import PYTHON_VARIABLE
 from tests.server.support import serving
 from tests.stand_ins.tensorrt import standing_in

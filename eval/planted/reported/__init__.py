@@ -1,0 +1,10 @@
+"""Bugs from public reports that show on ordinary requests. They are written apart from the diagnosis.
+
+A seeded shuffle made `practice` and `held_out`. `fresh` is kept for the next blind test, so whoever works on the
+diagnosis does not read it.
+"""
+
+from eval.planted.reported import fresh, held_out, practice
+from eval.planted.reported.base import STAGES, Reported, checkpoint, make_engine
+
+__all__ = ["STAGES", "Reported", "checkpoint", "fresh", "held_out", "make_engine", "practice"]

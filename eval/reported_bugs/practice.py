@@ -1,5 +1,0 @@
-"""The half that may be studied."""
-
-from eval.reported_bugs import practice_llava, practice_qwen
-
-BUGS = practice_llava.REPORTS.bugs + practice_qwen.REPORTS.bugs
