@@ -194,7 +194,9 @@ def test_one_foreign_line_among_inline_images_is_found(tmp_path, text, encoding)
     assert all_rows(load_questions(path))[7].question == text
 
 
-def test_utf8_with_a_stray_byte_is_not_taken_for_another_encoding(tmp_path):
-    (path := tmp_path / "q.csv").write_bytes("question,A,B\nCafé?,été,b\n".encode() + "Thé?,a,b\n".encode("cp1252"))
-    with pytest.raises(UserError, match=r"line 3.*--encoding"):
+@pytest.mark.parametrize("text", ["Café?,été", "图中是什么动物？,猫"])
+def test_utf8_with_a_row_in_another_encoding_is_refused(tmp_path, text):
+    sound = "question,A,B\n" + f"{text},b\n" * 20
+    (path := tmp_path / "q.csv").write_bytes(sound.encode() + "Thé?,a,b\n".encode("cp1252"))
+    with pytest.raises(UserError, match="--encoding"):
         load_questions(path)

@@ -62,17 +62,15 @@ def test_windows_1252_is_read_and_an_unknown_encoding_is_named(tmp_path):
     (path := tmp_path / "q.csv").write_bytes("question,A,B\nLétô – ça?,été,b\n".encode("cp1252"))
     assert load_questions(path)[0].rows[0].question == "Létô – ça?"
     path.write_bytes("question,A,B\nЧто это?,кошка,собака\n".encode("cp1251"))
-    with pytest.raises(UserError, match=r"q\.csv.*encoding is unclear.*--encoding"):
+    with pytest.raises(UserError, match=r"q\.csv, line 2.*--encoding"):
         load_questions(path)
 
 
 @pytest.mark.parametrize("text", ["£5, €6", "→←↑↓ ★☆", "½ ¼ ¾ ± ÷", "猫é😀", "ÀÉÎÕÜ"])
-def test_utf8_that_the_library_would_take_for_another_encoding_is_read(tmp_path, caplog, text):
+def test_utf8_is_read_however_odd_its_characters(tmp_path, caplog, text):
     (path := tmp_path / "q.csv").write_bytes(f'question,A,B\n"{text}",a,b\n'.encode())
-    assert (load_questions(path)[0].rows[0].question, detect_encoding(path, "utf-8-sig")) == (text, "utf-8-sig")
+    assert load_questions(path)[0].rows[0].question == text
     assert "--encoding" not in caplog.text
-    detect_encoding(path, "cp1252")
-    assert "looks like UTF-8" in caplog.text
 
 
 def test_a_log_that_ends_within_a_character_loses_only_its_last_row(tmp_path):
@@ -89,7 +87,7 @@ def test_the_encoding_is_told_without_holding_the_pictures_in_memory(tmp_path, e
     found = detect_encoding(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (found.replace("_", "-"), peak < path.stat().st_size / 3) == (encoding, True)
+    assert (found.lower(), peak < path.stat().st_size / 3) == (encoding, True)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

@@ -50,7 +50,7 @@ def read_records(path: Path, encoding: str | None = None) -> Iterator[Record | B
         return binary(path)
     if start.startswith(b"\x1f\x8b"):
         raise UserError(f"{path} is compressed. Unpack it first.")
-    encoding = detect_encoding(path, encoding)
+    encoding = encoding or detect_encoding(path)
     head = [line[:4096] for line in itertools.islice(_lines(path, encoding), _HEADER_SEARCH_ROWS)]
     if not "".join(head).strip():
         raise UserError(f"{path} is empty. Save or download it again.")
