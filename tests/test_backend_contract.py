@@ -30,8 +30,12 @@ class Target:
     backend: str
     dtype: str = "float32"
     on_gpu: bool = False
+    cuda_alone: bool = False
+    """The GPU's memory and stream are real, and TensorRT is a stand-in."""
 
     def lack(self):
+        if self.cuda_alone:
+            return availability.gpu_problem()
         if self.backend != "hf":
             return get_backend(self.backend).cannot_run(BuildOptions())
         import torch
@@ -40,13 +44,15 @@ class Target:
 
     def as_parameter(self):
         place = "gpu" if self.on_gpu else "cpu" if self.backend in ("hf", "onnx") else "stand-in"
+        place += "-stand-in" * self.cuda_alone
         return pytest.param(self, id=f"{self.backend}-{self.dtype}-{place}", marks=[pytest.mark.gpu] * self.on_gpu)
 
 
 TARGETS = [*map(Target, ("hf", "onnx", "tensorrt", "trtllm")), Target("tensorrt", "float16")]
 if availability.has_driver():
     TARGETS += [Target(backend, "float16", on_gpu=True) for backend in ("hf", "tensorrt", "trtllm")]
-    TARGETS.append(Target("tensorrt", "float32", on_gpu=True))
+    TARGETS += [Target(backend, on_gpu=True) for backend in ("hf", "tensorrt")]
+    TARGETS += [Target("tensorrt", dtype, on_gpu=True, cuda_alone=True) for dtype in TOLERANCE]
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +76,8 @@ def model(request, checkpoint, tmp_path_factory):
         if target.on_gpu:
             if lack := target.lack():
                 pytest.skip(lack)
+            if target.cuda_alone:
+                stack.enter_context(tensorrt.standing_in(real_gpu=True))
         elif target.backend in ("tensorrt", "trtllm"):
             stack.enter_context(tensorrt.standing_in())
             if target.backend == "trtllm":

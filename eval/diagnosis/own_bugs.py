@@ -69,11 +69,19 @@ class BugBench:
             return SMOLVLM
         if model == "accented":
             return _accented(quiz.copy(Path(self.checkpoint("quiz")), self.folder / model))
-        return {**tiny.RECIPES, "quiz": quiz.llava, "experts": _experts}[model](self.folder / model)
+        return {**tiny.RECIPES, "quiz": quiz.llava, "experts": _experts, "wide": _wide}[model](self.folder / model)
 
 
 def _experts(folder: Path) -> Path:
     return tiny.llava(folder, decoder={"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2})
+
+
+def _wide(folder: Path) -> Path:
+    """Large enough that a GPU picks the kernels that it would for a real model."""
+    decoder = {"hidden_size": 2048, "intermediate_size": 5504, "num_hidden_layers": 6, "max_position_embeddings": 2048}
+    tower = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6, "num_attention_heads": 8}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 4}
+    return tiny.llava(folder, decoder=decoder | heads, vision=tower | {"image_size": 224, "patch_size": 14})
 
 
 def _accented(folder: Path) -> Path:

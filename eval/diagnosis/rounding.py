@@ -15,10 +15,12 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
+import torch
+
 from eval.diagnosis.own_bugs import BugBench, Outcome
 from eval.planted.cases import Case, cases
 
-MODELS = ("llava", "llava-siglip-qwen2", "llava-mistral", "idefics3", "experts")
+MODELS = ("llava", "llava-siglip-qwen2", "llava-mistral", "idefics3", "experts") + ("wide",) * torch.cuda.is_available()
 DTYPES = ("float32", "float16", "bfloat16")
 MOST_DRIFT, MOST_INCONCLUSIVE, LEAST_FOUND = 0.01, 0.05, 0.85
 

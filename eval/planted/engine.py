@@ -94,6 +94,13 @@ class Engine:
         self.running: list[Job] = []  # In flight, oldest first.
         self._features: dict[bytes, Tensor] = {}
 
+    def move_to_gpu(self) -> None:
+        """Each module takes its input from any device and answers on the same, so planted bugs need not know."""
+        from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+        for module in self.model.cuda().modules():
+            add_hook_to_module(module, AlignDevicesHook("cuda", io_same_device=True))
+
     # From the request to the embeddings.
 
     @torch.no_grad()

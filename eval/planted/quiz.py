@@ -74,7 +74,7 @@ def llava(folder: Path) -> Path:
 def _usual_state(folder: Path) -> torch.Tensor:
     """The mean of what the head is given for the first token of a reply."""
     states: list[torch.Tensor] = []
-    with llava_trt.load(folder, backend="hf", threads=1) as model:
+    with llava_trt.load(folder, backend="hf", device="cpu", threads=1) as model:
         head = model.pipeline.language.model.get_output_embeddings()
         head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][0, -1]))
         llava_trt.evaluate(model, write_questions(folder / "questions.tsv"), max_new_tokens=1)

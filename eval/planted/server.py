@@ -9,6 +9,7 @@ from dataclasses import fields
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
+import torch
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from eval.planted.engine import Engine, Job, Step
@@ -120,7 +121,12 @@ def _hung_up(connection: socket.socket) -> bool:
 
 @contextmanager
 def serving(engine: Engine, logprobs: bool = True) -> Iterator[str]:
-    """Yield the URL of a server that runs in a thread. Without `logprobs`, it ignores requests for them."""
+    """Yield the URL of a server that runs in a thread. Without `logprobs`, it ignores requests for them.
+
+    The model runs on a GPU if there is one, since its kernels round as those of real servers do.
+    """
+    if torch.cuda.is_available():
+        engine.move_to_gpu()
     scheduler = Scheduler(engine)
 
     class Handler(BaseHTTPRequestHandler):

@@ -157,3 +157,33 @@ class CudaRuntime:
         assert place.y + extent.height <= pointer.ysize
         box = np.s_[place.z :, place.y : place.y + extent.height, place.x : place.x + extent.width]
         return lambda: self._gpus.memory(address, int(np.prod(shape))).reshape(shape)[box]
+
+
+class RealGpu:
+    """What the stand-in for TensorRT needs of `Gpus`, in a real GPU's memory."""
+
+    def __init__(self):
+        self.runs, self._copies = [], []
+
+    @property
+    def current(self):
+        return _checked(real.cudaGetDevice())[0]
+
+    def memory(self, address, size):
+        """A copy, which goes back when the queued work is done."""
+        self._copies.append((address, copy := np.empty(size, np.uint8)))
+        _checked(real.cudaMemcpy(copy.ctypes.data, address, size, KINDS.cudaMemcpyDeviceToHost))
+        return copy
+
+    def queue(self, stream, work):
+        _checked(real.cudaStreamSynchronize(stream))
+        work()
+        for address, copy in self._copies:
+            _checked(real.cudaMemcpyAsync(address, copy.ctypes.data, copy.size, KINDS.cudaMemcpyHostToDevice, stream))
+        _checked(real.cudaStreamSynchronize(stream))
+        self._copies.clear()
+
+
+def _checked(result):
+    assert result[0] == OK, result[0]
+    return result[1:]

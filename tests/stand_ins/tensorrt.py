@@ -293,19 +293,20 @@ def take_over_process(version):
 
 
 @contextmanager
-def standing_in():
+def standing_in(real_gpu=False):
     """Yield a machine with `gpus`, a `module`, and the names of the libraries `installed`. Tests may change each.
 
-    A model that was loaded inside the block keeps working after it.
+    A model that was loaded inside the block keeps working after it. With `real_gpu`, CUDA is the real one.
     """
     pytest.importorskip("cuda.bindings.runtime")
-    from tests.stand_ins.cuda_runtime import CudaRuntime, Gpus
+    from tests.stand_ins.cuda_runtime import CudaRuntime, Gpus, RealGpu
 
-    gpus = Gpus()
+    gpus = RealGpu() if real_gpu else Gpus()
     machine = SimpleNamespace(gpus=gpus, module=Module(gpus), installed={availability.TENSORRT})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(availability, "has_driver", lambda: True)
-        patch.setattr(availability, "cuda_runtime", lambda: CudaRuntime(gpus))
+        if not real_gpu:
+            patch.setattr(availability, "has_driver", lambda: True)
+            patch.setattr(availability, "cuda_runtime", lambda: CudaRuntime(gpus))
         patch.setattr(availability, "installed", lambda name: name in machine.installed)
         patch.setattr(availability, "import_library", lambda name: machine.module)
         yield machine
