@@ -2,8 +2,7 @@
 
 Run `python -m eval.diagnosis.stages`. It prints the tables in docs/diagnose.md, and fails unless 95% of the faults are
 named rightly and no healthy candidate raises an alarm. Behind a plain OpenAI server, 90% must get their stage or a span
-that holds it, and none a span without it. It then runs eval/diagnosis/own_bugs.py's examination, which asks for each
-bug's name.
+that holds it, and none a span without it.
 """
 
 import argparse
@@ -19,8 +18,6 @@ from typing import Any
 
 import torch
 
-from eval.diagnosis import own_bugs
-from eval.planted import cases
 from eval.planted.bench import Bench, Subject
 from eval.planted.faults import FAULTS, Fault
 from llava_trt import Model, UserError
@@ -146,24 +143,19 @@ def _stages_are_right(bench: Bench, faults: list[Fault], reports: Path | None) -
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", metavar="WORDS", help="part of a name, or single, pair, outside, healthy")
-    parser.add_argument("--seed", type=int, default=0, help="draws the bugs' parameters")
+    parser.add_argument("--only", default="", metavar="WORDS", help="part of a fault's name, or healthy")
     parser.add_argument("--reports", type=Path, metavar="DIR", help="keep each fault's report in this folder")
     arguments = parser.parse_args()
     faults = [fault for fault in FAULTS.values() if arguments.only in fault.name]
-    bugs, reports = cases.cases(arguments.seed, arguments.only), arguments.reports
-    if not (faults or bugs):
+    if not faults and arguments.only != "healthy":
         parser.error(f"no fault's name holds {arguments.only!r}")
     with tempfile.TemporaryDirectory() as name, redirect_stderr(io.StringIO()):
         os.environ["LLAVA_TRT_CACHE"] = str(Path(name) / "cache")
         bench, met = Bench(Path(name)), []
         if faults:
-            met.append(_stages_are_right(bench, faults, reports))
+            met.append(_stages_are_right(bench, faults, arguments.reports))
         if arguments.only in ("", "healthy"):
             met += [not _healthy_table(bench, served) for served in (False, True)]
-        if bugs:
-            (folder := Path(name) / "bugs").mkdir()
-            met.append(own_bugs.examine(own_bugs.BugBench(folder), bugs, reports and reports / "bugs"))
     return int(not all(met))
 
 

@@ -57,7 +57,7 @@ class Benchmark:
         self.sides = Fastest(arguments, stack, self.facts)
         self.fp32 = self.sides.engine().model
         if not self.sides.has_llama:
-            self.facts.append("llama.cpp's rows are left out. Run eval/engines/llama_build.py first.")
+            self.facts.append("llama.cpp's rows are left out. Run `python -m eval.engines.llama_build` first.")
 
     def _row(self, work: str, unit: str, rates: dict[Contestant, float], target: float, ceiling: float | None) -> Row:
         """Of our side and then the other."""
