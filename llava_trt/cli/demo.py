@@ -1,4 +1,4 @@
-"""`llava-trt demo`: draw some pictures, answer questions on them with an engine, and diagnose a quantised one."""
+"""`llava-trt demo`: draw some pictures, answer questions on them with an engine, and diagnose a planted bug."""
 
 import shlex
 from pathlib import Path
@@ -15,7 +15,8 @@ MAX_SEQ_LEN = 512
 MAX_NEW_TOKENS = 24
 # Each question is asked once for each rotation of its options, and the answer is a letter.
 QUIZ: dict[str, Any] = {"rotate": True, "max_new_tokens": 4}
-REPORT_FOLDER = "int4"
+REPORT_FOLDER = "report"
+EXPLORED_REQUESTS = 40
 
 
 def run(
@@ -24,7 +25,7 @@ def run(
     output: Annotated[Path, Parameter(name=("--output", "-o"))] = Path("llava-trt-demo"),
     backend: BackendName | None = None,
 ) -> Status:
-    """Answer questions on drawn pictures with an engine, compare it with transformers, and diagnose an int4 one.
+    """Answer questions on drawn pictures with an engine, compare it with transformers, and find a planted bug.
 
     Parameters
     ----------
@@ -36,7 +37,7 @@ def run(
         Where the engine runs. Default: the best one available.
     """
     from llava_trt.cli.demo_injection import HEADER, injection_table
-    from llava_trt.cli.demo_pictures import PICTURES, QUESTIONS_FILE, write_pictures
+    from llava_trt.cli.demo_pictures import PICTURES, QUESTIONS_FILE, read_without_turning, write_pictures
     from llava_trt.cli.diagnose import show_diagnosis
     from llava_trt.diagnosis.command import diagnose
     from llava_trt.engine.load import load
@@ -59,18 +60,17 @@ def run(
         source = manifest.source.name if manifest else model
         with load(source, backend="hf", tiling=False, dtype=settings.dtype) as reference:
             rows = list(injection_table(reference.pipeline, engine.pipeline, conversations, sampling))
-    say("", f"Injection A/B against transformers in {settings.dtype}:")
-    say_table(HEADER, rows)
-    right = f"{score['correct']} of {score['questions']}"
-    say("", f"CircularEval on {QUESTIONS_FILE}: {right} questions are right in every order of their options.")
-    say("", "Now an engine with int4 weights, which is smaller and faster. Does it answer as transformers does?")
-    # Only this back end runs int4 on every machine.
-    quantised: dict[str, Any] = {"backend": "onnx", "weights": "int4", "tiling": False, "max_seq_len": length}
-    result = diagnose(
-        source, output / QUESTIONS_FILE, output / REPORT_FOLDER, controls=1, explore=0, **quantised, **QUIZ
-    )
-    show_diagnosis(result, output / REPORT_FOLDER)
-    words = ["llava-trt", "generate", model, "--no-tiling", "--image", str(output / PICTURES[-1].file_name)]
-    words += ["--max-seq-len", str(length)] if length else []
-    say("", f"Next: {shlex.join([*words, '--prompt', 'Describe this picture.'])}")
+        say("", f"Injection A/B against transformers in {settings.dtype}:")
+        say_table(HEADER, rows)
+        right = f"{score['correct']} of {score['questions']}"
+        say("", f"CircularEval on {QUESTIONS_FILE}: {right} questions are right in every order of their options.")
+        words = ["llava-trt", "generate", model, "--no-tiling", "--image", str(output / PICTURES[-1].file_name)]
+        words += ["--max-seq-len", str(length)] if length else []
+        say("", "To ask it something yourself:", f"    {shlex.join([*words, '--prompt', 'Describe this picture.'])}")
+
+        say("", "Now a bug is planted in that engine. The diagnosis is not told which one, or where.")
+        faulty, report = engine.replace(image=read_without_turning), output / REPORT_FOLDER
+        result = diagnose(faulty, output / QUESTIONS_FILE, report, controls=1, explore=EXPLORED_REQUESTS, **QUIZ)
+    show_diagnosis(result, report)
+    say("", "The planted bug: the engine ignored the EXIF tag that turns a phone's photograph upright.")
     return Status.DONE
