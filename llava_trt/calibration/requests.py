@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from itertools import product, zip_longest
 from random import Random
 
-from llava_trt.calibration.groups import Groups, grouped
 from llava_trt.calibration.margin import FEWEST_GROUPS
 from llava_trt.calibration.options import CalibrationOptions
 from llava_trt.errors import UserError
@@ -13,6 +12,7 @@ from llava_trt.options import LoadOptions
 from llava_trt.prompt.conversation import Conversation, Message
 from llava_trt.requests.benchmarks.prompts import default_style
 from llava_trt.requests.cases import Case, benchmark_cases, prompt_case
+from llava_trt.requests.groups import FEWEST_FOR_A_BUDGET, Groups, grouped
 from llava_trt.requests.options import DataOptions
 from llava_trt.requests.reading import read_data
 
@@ -20,7 +20,6 @@ logger = logging.getLogger(__name__)
 
 OWN_REPLY_TOKENS = 128
 _MOST_REQUESTS, _HELD_BACK_EVERY = 256, 4
-_FEWEST_FOR_A_BUDGET = FEWEST_GROUPS + 10
 _FORMS = (
     "Explain {} to a child.",
     "Write a short story about {}.",
@@ -92,11 +91,11 @@ def _split(groups: Groups) -> tuple[Groups, Groups]:
 
 
 def _split_for_a_budget(groups: Groups) -> tuple[Groups, Groups]:
-    if len(groups) < _FEWEST_FOR_A_BUDGET:
+    if len(groups) < FEWEST_FOR_A_BUDGET:
         raise UserError(
-            f"--max-kl needs at least {_FEWEST_FOR_A_BUDGET} different pictures or questions, as {FEWEST_GROUPS} are "
+            f"--max-kl needs at least {FEWEST_FOR_A_BUDGET} different pictures or questions, as {FEWEST_GROUPS} are "
             f"held back to check the budget, and --calibrate gives {len(groups)}. Requests that share a picture, a "
-            f"question or a chat count as one. Give at least {_FEWEST_FOR_A_BUDGET - len(groups)} more, or replace "
+            f"question or a chat count as one. Give at least {FEWEST_FOR_A_BUDGET - len(groups)} more, or replace "
             "--max-kl with --weights int8 or int4, which promises no KL."
         )
     Random(0).shuffle(groups)

@@ -96,8 +96,8 @@ def run(
     if json:
         say_json(result)
     elif settings.record_only:
-        rows = count(result["rows"], "row")
-        say(f"Recorded {result['reference']} on {rows}. Use the traces with --traces {result['traces']}.")
+        prompts = count(result["rows"], "prompt")
+        say(f"Recorded {result['reference']} on {prompts}. Use the traces with --traces {result['traces']}.")
     else:
         show_diagnosis(result, output)
     if settings.record_only:

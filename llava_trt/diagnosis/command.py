@@ -18,12 +18,12 @@ from llava_trt.diagnosis.peer.run import Match
 from llava_trt.diagnosis.recheck import Recheck, is_same_folder, to_repeat
 from llava_trt.diagnosis.record_only import record_only
 from llava_trt.diagnosis.recording.failures import guarded
+from llava_trt.diagnosis.report.fields import result
 from llava_trt.diagnosis.report.folder import claim_folder, withdraw_report, write_report
 from llava_trt.diagnosis.report.junit import junit
 from llava_trt.diagnosis.report.markdown import markdown
 from llava_trt.diagnosis.report.page import render
 from llava_trt.diagnosis.report.steps import Run, next_steps
-from llava_trt.diagnosis.report.summary import result
 from llava_trt.diagnosis.run import Rounds, expected_work, interrupted, run
 from llava_trt.diagnosis.task import read_task
 from llava_trt.diagnosis.verdict import judge

@@ -35,9 +35,9 @@ class DiagnoseOptions(DataOptions):
     sweep: bool = False
     """Explore every boundary up to the engine's limit, each batch size, and bugs beneath rounding."""
     controls: PositiveInt | None = None
-    """How many rows to follow stage by stage whether or not they flip. Default: 2 to 8, by the data's size."""
+    """How many prompts to check stage by stage even if their answers agree. Default: 2 to 8, by the data's size."""
     max_flips: NonNegativeInt = 128
-    """The most flipped rows to follow stage by stage. Default: 128."""
+    """The most changed answers to check stage by stage. Default: 128."""
     search_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 300
     """The time allowed for naming the bug, once a difference is found. 0 turns the search off. Default: 300."""
     ignore: tuple[str, ...] = ()

@@ -100,7 +100,7 @@ def run(
     judged = judge(found)
     count_restored(study, judged)
     close_study(study)
-    known = {"language"} if explain_quantising(study, data.name, settings) else set()
+    known = {"language"} if explain_quantising(study, data, settings) else set()
     unknown = judge(found).unexplained or any(cause.stage not in known for cause in judged.causes)
     study.ignored, study.resizer_is_open = settings.ignore, not (settings.resizer or "pipeline" in subject.shows)
     files = exploring.explore(study, settings, only)

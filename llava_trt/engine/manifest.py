@@ -18,7 +18,7 @@ from llava_trt.options import CheckpointOptions, Frozen
 from llava_trt.storage import write_text
 
 MANIFEST_FILE = "llava-trt-engine.json"
-# Version 2 adds `calibration`, and version 3 its margin. In version 4, quantised parts are no longer graphs.
+# Version 2 has `calibration`, version 3 has its margin, and version 4 has quantised parts for our own kernels.
 # An engine that has none of these is marked as version 1.
 FORMAT_VERSION = 4
 _MAX_SIZE = 2**31

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from llava_trt.checkpoint.description import Vision
 from llava_trt.checkpoint.reader import Checkpoint
 from llava_trt.graphs.builder import Graph, WeightFile
 from llava_trt.graphs.decoder import emit_decoder
@@ -15,10 +16,13 @@ from llava_trt.progress import progress
 
 
 def write_tower(
-    checkpoint: Checkpoint, folder: Path, dialects: Sequence[Dialect], dtype: str, tapped: Dialect = "fused"
+    checkpoint: Checkpoint,
+    vision: Vision,
+    folder: Path,
+    dialects: Sequence[Dialect],
+    dtype: str,
+    tapped: Dialect = "fused",
 ) -> None:
-    vision = checkpoint.description.vision
-    assert vision is not None
     with progress("Writing the vision graphs", vision.tower.layers * len(dialects)) as advance:
 
         def emit(layers: Layers) -> None:
@@ -27,16 +31,17 @@ def write_tower(
         _write(checkpoint, folder, "vision", dialects, dtype, emit, tapped)
 
 
-def write_projector(checkpoint: Checkpoint, folder: Path, dialects: Sequence[Dialect], dtype: str) -> None:
-    vision, hidden_size = checkpoint.description.vision, checkpoint.description.decoder.hidden_size
-    assert vision is not None
+def write_projector(
+    checkpoint: Checkpoint, vision: Vision, folder: Path, dialects: Sequence[Dialect], dtype: str
+) -> None:
+    hidden_size = checkpoint.description.decoder.hidden_size
     _write(checkpoint, folder, "projector", dialects, dtype, lambda layers: emit_projector(layers, vision, hidden_size))
 
 
 def write_vision(checkpoint: Checkpoint, folder: Path, dialects: Sequence[Dialect], dtype: str) -> None:
-    if checkpoint.description.vision:
-        write_tower(checkpoint, folder, dialects, dtype)
-        write_projector(checkpoint, folder, dialects, dtype)
+    if vision := checkpoint.description.vision:
+        write_tower(checkpoint, vision, folder, dialects, dtype)
+        write_projector(checkpoint, vision, folder, dialects, dtype)
 
 
 def write_decoder(

@@ -8,7 +8,7 @@ from llava_trt.checkpoint.description import Decoder
 from llava_trt.dtypes import Array
 from llava_trt.graphs.rope import rope_tables
 from llava_trt.graphs.weight_plan import HEAD_PRODUCT, products
-from llava_trt.kernels.layers import Layers
+from llava_trt.kernels.layers import LayerSteps
 from llava_trt.kernels.targets import Target
 from llava_trt.kernels.weights import StoredWeights
 
@@ -21,7 +21,7 @@ class IntegerDecoder:
     ) -> None:
         """`keys` and `values` hold one of `cache_shapes` for each layer."""
         hidden, mixed = decoder.hidden_size, decoder.heads * decoder.head_dim
-        self._layers = layers = Layers(weights, target, threads, MAX_ROWS, max(hidden, mixed, decoder.mlp_size))
+        self._layers = layers = LayerSteps(weights, target, threads, MAX_ROWS, max(hidden, mixed, decoder.mlp_size))
         self._group, self._slots, self._capacity = decoder.heads // decoder.kv_heads, keys.shape[1], values.shape[4]
         widths = hidden, mixed, mixed + 2 * decoder.kv_heads * decoder.head_dim, 2 * decoder.mlp_size
         self._x, self._mixed, qkv, gate_up = map(layers.buffer, widths)

@@ -23,7 +23,7 @@ def cache_shapes(sequences: int, kv_heads: int, head_dim: int, positions: int) -
     return (sequences, kv_heads, groups, head_dim, WIDTH), (sequences, kv_heads, stripes, groups * WIDTH, WIDTH)
 
 
-class Layers:
+class LayerSteps:
     """For up to `max_rows` tokens at a time, and inputs up to `widest`."""
 
     def __init__(self, weights: StoredWeights, target: Target, threads: int, max_rows: int, widest: int) -> None:

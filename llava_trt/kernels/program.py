@@ -27,6 +27,7 @@ if sys.platform == "win32":
     _YIELD = ctypes.windll.kernel32.SwitchToThread
 else:
     _YIELD = ctypes.CDLL(None).sched_yield
+_YIELD_ADDRESS = ctypes.cast(_YIELD, ctypes.c_void_p).value
 
 
 def _work(code: Code, _target: Target) -> None:
@@ -95,7 +96,7 @@ class Program:
         self._helpers = _Helpers(threads - 1)
         self._table = np.zeros((0, _WORDS), np.int64)
         self._tasks = np.zeros((0, 2), np.int64)
-        self._arrays: list[Any] = []
+        self._arrays: list[Any] = []  # The table holds only their addresses, so this keeps them alive.
         self._scratch = aligned_zeros((threads, 0))
         self._unfinished: Callable[[], None] | None = None
 
@@ -117,8 +118,7 @@ class Program:
         # Each run has its own, so that a thread that comes late finds it finished, whatever has begun since.
         counters, (tasks, times) = np.zeros((self._threads + 2, len(table)), np.int64), self._tasks[start:stop].T
         counters[-1] = tasks * self.counts[times]
-        pause = ctypes.cast(_YIELD, ctypes.c_void_p).value
-        words = np.array([_word(table), len(table), self._threads, _word(counters), pause], np.int64)
+        words = np.array([_word(table), len(table), self._threads, _word(counters), _YIELD_ADDRESS], np.int64)
 
         def work(thread: int, _alive: object = counters) -> None:
             self._work(_word(words), thread, _word(self._scratch[thread]))

@@ -4,7 +4,7 @@ import numpy as np
 
 from llava_trt.checkpoint.description import Tower
 from llava_trt.dtypes import Array
-from llava_trt.kernels.layers import Layers, cache_shapes
+from llava_trt.kernels.layers import LayerSteps, cache_shapes
 from llava_trt.kernels.targets import Target
 from llava_trt.kernels.weights import PATCHES, POSITIONS, StoredWeights, aligned_zeros
 
@@ -12,7 +12,7 @@ from llava_trt.kernels.weights import PATCHES, POSITIONS, StoredWeights, aligned
 class IntegerTower:
     def __init__(self, tower: Tower, weights: StoredWeights, target: Target, threads: int) -> None:
         hidden, patch = tower.hidden_size, 3 * tower.patch_size**2
-        self._layers = layers = Layers(weights, target, threads, tower.tokens, max(hidden, patch, tower.mlp_size))
+        self._layers = layers = LayerSteps(weights, target, threads, tower.tokens, max(hidden, patch, tower.mlp_size))
         self._tower = tower
         self._patches, self._x, mixed, qkv, wide = map(
             layers.buffer, (patch, hidden, hidden, 3 * hidden, tower.mlp_size)

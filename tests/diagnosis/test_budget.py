@@ -13,9 +13,9 @@ from markdown_it import MarkdownIt
 import llava_trt
 from llava_trt.diagnosis.gate import gate
 from llava_trt.diagnosis.measurements import REFERENCE_CONTROL, Divergence, Measurements
+from llava_trt.diagnosis.report.fields import result
 from llava_trt.diagnosis.report.junit import junit
 from llava_trt.diagnosis.report.markdown import markdown
-from llava_trt.diagnosis.report.summary import result
 from llava_trt.diagnosis.verdict import judge
 from llava_trt.wording import printable
 from tests.diagnosis.test_requests import CAT, DOG, image, jsonl, url, user

@@ -16,7 +16,7 @@ from eval.planted.engine import Engine
 from eval.planted.server import serving
 from llava_trt import diagnose
 from llava_trt.diagnosis.measurements import Measurements
-from llava_trt.diagnosis.report import summary
+from llava_trt.diagnosis.report.fields import result as result_of
 from llava_trt.diagnosis.verdict import judge
 
 pytestmark = pytest.mark.usefixtures("searching")
@@ -120,7 +120,7 @@ def test_the_report_shows_the_bugs_and_its_script_reproduces_them(examiner, tmp_
     assert plain != changed == engine
 
     saved = Measurements.model_validate_json((tmp_path / "measurements.json").read_text())
-    assert summary.result(saved, judge(saved))["causes"] == json.loads(json.dumps(result["causes"]))
+    assert result_of(saved, judge(saved))["causes"] == json.loads(json.dumps(result["causes"]))
 
 
 def test_an_ignored_rotation_is_named_in_an_engine_that_drops_alpha(examiner):

@@ -6,8 +6,8 @@ import llava_trt
 from eval.planted import faults as planted
 from eval.planted import quiz
 from llava_trt.diagnosis.measurements import Measurements
+from llava_trt.diagnosis.report.fields import result
 from llava_trt.diagnosis.report.folder import claim_folder
-from llava_trt.diagnosis.report.summary import result
 from llava_trt.diagnosis.verdict import judge
 from tests.support import tiny
 
@@ -35,6 +35,7 @@ def test_a_quantised_engine_is_drift_and_the_saved_measurements_give_the_same_ve
     build, again = found["next"]
     assert result(saved, judge(saved)) == found | {"next": [build]}
     assert build["command"].startswith("llava-trt build ")
+    assert ("--calibrate FILE" in build["command"], "at least 40" in build["text"]) == (True, True), "these are too few"
     assert again["command"].startswith("llava-trt diagnose calibrated ")
 
 

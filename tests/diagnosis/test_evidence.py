@@ -15,7 +15,7 @@ from llava_trt.diagnosis.recording import input_steps
 from llava_trt.diagnosis.recording.distances import margins
 from llava_trt.diagnosis.recording.sides import Unavailable
 from llava_trt.diagnosis.recording.survey import Answer
-from llava_trt.diagnosis.report import summary
+from llava_trt.diagnosis.report.fields import result as result_of
 from llava_trt.diagnosis.subjects.advice import advice_for
 from llava_trt.diagnosis.verdict import judge
 from tests.diagnosis.test_verdict import check, flip, measured
@@ -44,7 +44,7 @@ def test_a_cause_hides_no_flip_and_the_costliest_comes_first():
     restored = {"preprocess": [], "language": [0, 1]}
     found = measured(check("preprocess", 11), check("language", 11), flips=flips, restored=restored)
 
-    result = summary.result(found, judge(found))
+    result = result_of(found, judge(found))
 
     assert (
         result["summary"][0]

@@ -30,6 +30,7 @@ from llava_trt.diagnosis.measurements import (
 )
 from llava_trt.diagnosis.report import summary
 from llava_trt.diagnosis.report.bug_report import bug_report
+from llava_trt.diagnosis.report.fields import result as result_of
 from llava_trt.diagnosis.report.markdown import as_text, markdown
 from llava_trt.diagnosis.report.page import render
 from llava_trt.diagnosis.report.steps import Run, next_steps
@@ -197,7 +198,7 @@ def partly_proved(**fields):
 
 def test_a_partial_proof_is_never_told_as_a_whole_one():
     found = partly_proved()
-    result = summary.result(found, judge(found))
+    result = result_of(found, judge(found))
     [evidence] = [line for line in result["summary"] if line.startswith("Evidence")]
     assert evidence == f"Evidence: {result['causes'][0]['evidence']}"
     assert ("1 of 4" in evidence, "may be another fault" in evidence) == (True, True)
@@ -221,7 +222,7 @@ def test_a_triggers_files_are_linked_and_its_script_is_given_the_url(page):
     found = measured(
         conditions=[Tried(name="a stream", family="reply", status="differs", span=("detokenize",), trigger=trigger)]
     )
-    fields = summary.result(found, judge(found)) | {"next": [step.fields() for step in steps_of(found)]}
+    fields = result_of(found, judge(found)) | {"next": [step.fields() for step in steps_of(found)]}
     for html in (render(found, judge(found), fields, [], LoadOptions()), rendered(markdown(fields))):
         page.set_content(html)
         assert [name for name in files.values() if not page.locator(f"a[href='{name}']").count()] == []
@@ -255,7 +256,7 @@ def test_a_narrow_terminal_breaks_no_command_and_no_quotation(monkeypatch, capsy
     found.advice["language"] = f"Calibrate it. This does so: {command}"
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     monkeypatch.setenv("COLUMNS", "30")
-    show_diagnosis(summary.result(found, judge(found)), None)
+    show_diagnosis(result_of(found, judge(found)), None)
     out = capsys.readouterr().out
     assert (f"\n    {command}\n" in out, "'a b c d e f g h i j k l m n o p  '" in out) == (True, True)
 
@@ -279,7 +280,7 @@ def test_markdown_keeps_every_character_and_makes_nothing_of_it(page, text):
 
 
 def views_of(found):
-    fields = summary.result(found, judge(found))
+    fields = result_of(found, judge(found))
     return fields, render(found, judge(found), fields, [], LoadOptions()), markdown(fields)
 
 
@@ -344,7 +345,7 @@ def test_token_counts_say_which_prompts_were_counted():
 def test_the_comment_names_the_engines_settings_and_shows_the_lead_that_orders_its_rows():
     found = measured(flips=[flip(0.3), flip(2.5)])
     found.model, found.engine = found.reference, "onnx, int4 decoder"
-    comment = markdown(summary.result(found, judge(found)))
+    comment = markdown(result_of(found, judge(found)))
     assert "\ncheckpoint (onnx, int4 decoder) against transformers in float32.\n" in comment
     assert (re.findall(r"([\d.]+) \| beyond rounding", comment), "confident" in comment) == (["2.5", "0.3"], False)
 

@@ -17,7 +17,7 @@ from llava_trt.calibration.decoder import _ACTIVATIONS
 from llava_trt.graphs.files import index_path
 from llava_trt.graphs.quantize import round_trip, scheme_for
 from llava_trt.kernels import attention, products, program, targets
-from llava_trt.kernels.layers import Layers
+from llava_trt.kernels.layers import LayerSteps
 from llava_trt.kernels.weights import StoredWeights, write_weights
 from llava_trt.numerics.metrics import tensor_error
 from tests.stand_ins import cpus
@@ -35,7 +35,9 @@ class OneMatrix(dict):
 
 def multiplier(folder, matrix, kind, target=None, threads=1, **how):
     write_weights(OneMatrix({f"{PRODUCT}.weight": matrix}), folder, "decoder", kind)
-    layers = Layers(StoredWeights(index_path(folder, "decoder")), target or targets.host(), threads, 16, len(matrix.T))
+    layers = LayerSteps(
+        StoredWeights(index_path(folder, "decoder")), target or targets.host(), threads, 16, len(matrix.T)
+    )
     x, y = map(layers.buffer, matrix.shape[::-1])
     layers.linear(PRODUCT, x, y, **how)
 

@@ -53,12 +53,12 @@ def build(
     from llava_trt.graphs.write import write_decoder, write_projector, write_tower
 
     kinds: dict[Part, Any] = {"vision": settings.vision_weights, "decoder": rounded or settings.weights}
-    if checkpoint.description.vision:
+    if vision := checkpoint.description.vision:
         narrowed = settings.vision_dtype == "bfloat16"
         stored = "float32" if narrowed else settings.vision_dtype
         if not kinds["vision"]:
-            write_tower(checkpoint, folder, _DIALECTS, stored, "portable" if narrowed else "fused")
-        write_projector(checkpoint, folder, _DIALECTS, stored)
+            write_tower(checkpoint, vision, folder, _DIALECTS, stored, "portable" if narrowed else "fused")
+        write_projector(checkpoint, vision, folder, _DIALECTS, stored)
     if not kinds["decoder"]:
         write_decoder(checkpoint, folder, _DIALECTS, settings.dtype, settings.max_seq_len)
     for part in (parts := [part for part, kind in kinds.items() if kind]):

@@ -17,15 +17,18 @@ class Tower:
 
     def __init__(self, engine: Engine, cores: Cores) -> None:
         folder, vision, bfloat16 = engine.folder, engine.description.vision, engine.settings.vision_dtype == "bfloat16"
-        session = Bfloat16Session if bfloat16 else Session
-        self._plain, self._tapped = (
-            session(graph_path(folder, "vision", "portable" if bfloat16 else "fused", taps), cores)
-            for taps in (False, True)
-        )
+        self._plain: Session
+        self._tapped: Session
         if vision and "vision" in engine.details.get(INTEGER_PARTS, ()):
             from llava_trt.backends.onnx.integer import IntegerTowerSession
 
             self._plain = self._tapped = IntegerTowerSession(folder, vision.tower, cores)
+        else:
+            session = Bfloat16Session if bfloat16 else Session
+            self._plain, self._tapped = (
+                session(graph_path(folder, "vision", "portable" if bfloat16 else "fused", taps), cores)
+                for taps in (False, True)
+            )
         # Several images' tiles would otherwise queue for the cores together, all ahead of the next decode step.
         self._one_tile = threading.Lock()
 

@@ -12,6 +12,8 @@ from llava_trt.diagnosis.options import DiagnoseOptions
 from llava_trt.diagnosis.stages import LANGUAGE_STAGES
 from llava_trt.engine.manifest import Manifest
 from llava_trt.options import flag_for
+from llava_trt.requests.groups import FEWEST_FOR_A_BUDGET, grouped
+from llava_trt.requests.reading import Data
 from llava_trt.wording import listed, share
 
 SHOWN = 3
@@ -19,7 +21,7 @@ USUAL_BUDGET = 0.05
 _ABOUT_THE_DATA = {"encoding", "answers_from", "prompt_style", "allow_image_host"}
 
 
-def explain_quantising(study: Study, data: str, options: DiagnoseOptions) -> bool:
+def explain_quantising(study: Study, data: Data, options: DiagnoseOptions) -> bool:
     """Return whether quantising is known to be all that is wrong with the language model."""
     found = study.found
     manifest = study.pipeline.manifest if "pipeline" in study.subject.shows else None
@@ -39,9 +41,12 @@ def explain_quantising(study: Study, data: str, options: DiagnoseOptions) -> boo
         found.advice["language"] = "Build it without quantising, or accept a difference this small with --allow-kl."
     else:
         finer = f" or with --weights {'int16' if manifest.settings.weights == 'int8' else 'int8'}"
+        source, hint = data.name, ""
+        if source and len(grouped(list(study.answers), data.questions, by_image=True)) < FEWEST_FOR_A_BUDGET:
+            source, hint = "FILE", f", if FILE holds at least {FEWEST_FOR_A_BUDGET} different pictures or questions"
         found.advice["language"] = (
             f"Build it without quantising{finer}, or calibrate it. This gives the smallest engine whose odds stay "
-            f"within --max-kl of the original's: {_command(study, manifest, data, options)}"
+            f"within --max-kl of the original's{hint}: {_command(study, manifest, source, options)}"
         )
     return True
 

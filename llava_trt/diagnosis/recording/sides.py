@@ -101,8 +101,10 @@ class Holder:
 
 
 def _yet_to_take(model: Model) -> int:
-    """An onnx engine loads its weights on first use, and the graphs that show its layers hold a second copy."""
-    return 2 * loaded_bytes(model.folder, model.settings) if model.backend == "onnx" else 0
+    """An onnx engine loads its weights on first use. Unless it is quantised, showing its layers takes a second copy."""
+    if model.backend != "onnx":
+        return 0
+    return loaded_bytes(model.folder, model.settings) * (1 if model.settings.weights else 2)
 
 
 def _on_gpu(model: Model) -> bool:

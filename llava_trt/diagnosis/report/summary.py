@@ -1,6 +1,5 @@
-"""A judged diagnosis in words, and as the fields of `diagnose --json`."""
+"""A judged diagnosis in words."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,8 +12,6 @@ from llava_trt.diagnosis.verdict import Cause, Judged
 from llava_trt.multiple_choice.comparison import SIGNIFICANCE
 from llava_trt.wording import count, listed, number, place, sentence
 
-# Fields are only ever added.
-FORMAT_VERSION = 1
 SHOWN_DEVIANTS = 3
 
 
@@ -275,7 +272,7 @@ def cost(found: Measurements, cause: Cause) -> str:
         return (
             "It changed no answer here, and may on other data." if found.answered and found.rows else "That is unknown."
         )
-    sentences, swap, made = [], _swap(found, cause), len(cause.reproduced)
+    sentences, swap, made = [], swap_of(found, cause), len(cause.reproduced)
     if cause.restores is not None:
         tried = swap.flips if swap else sum(flip.index in found.followed for flip in found.flips)
         opening = TABLE[cause.stage].swap if len(cause.stages) == 1 else "With transformers' stages in their place"
@@ -304,7 +301,7 @@ def cost(found: Measurements, cause: Cause) -> str:
     return " ".join(filter(None, sentences)) or "Its share of the changed answers was not measured."
 
 
-def _swap(found: Measurements, cause: Cause) -> Swap | None:
+def swap_of(found: Measurements, cause: Cause) -> Swap | None:
     return found.swaps.get(cause.stage) if cause.swapped else None
 
 
@@ -394,55 +391,3 @@ def summary(found: Measurements, judged: Judged) -> list[str]:
         which = f" ({at} of {len(said.accounts)})" * (len(said.accounts) > 1)
         lines += [f"{label}{which}: {text}" for label, text in one.parts.items()]
     return lines + said.closing
-
-
-def result(found: Measurements, judged: Judged) -> dict[str, Any]:
-    saved = json.loads(found.model_dump_json(include={"flips", "injection", "accuracy"}))
-    ties = {flip.index for flip in judged.near_ties}
-    for flip in saved["flips"]:
-        flip["near_tie"] = flip["index"] in ties
-        flip["restored_by"] = [cause.stage for cause in judged.causes if flip["index"] in (cause.restored or ())]
-        flip["reproduced_by"] = [cause.stage for cause in judged.causes if flip["index"] in cause.reproduced]
-    return {
-        "format_version": FORMAT_VERSION,
-        "verdict": judged.verdict,
-        "summary": summary(found, judged),
-        "next": [step.fields() for step in advised(found, judged)],
-        "model": found.model,
-        "engine": found.engine,
-        "reference": found.reference or None,
-        "reference_kind": found.reference_kind if found.reference else None,
-        "rows": found.rows,
-        "flips": len(found.flips),
-        "near_ties": len(judged.near_ties),
-        "unexplained": len(judged.unexplained),
-        "causes": [_cause(found, cause) for cause in judged.causes],
-        "search": found.search and found.search.model_dump(exclude={"bugs"}),
-        "gate": (budget := gate(found)) and budget.fields(),
-        "evidence": found.evidence and found.evidence.model_dump(exclude={"has_odds"}),
-        "recheck": found.earlier
-        and [one.model_dump(mode="json") | {"now": judged.fate_of(one)} for one in found.earlier],
-        "logged": found.logged and found.logged.model_dump(),
-        "conditions": {one.name: one.status for one in found.conditions},
-        "not_checked": [*found.not_checked, *untried(found)],
-        "stages": judged.stages,
-        "injection": saved["injection"],
-        "accuracy": saved["accuracy"],
-        "degenerate": found.degenerate,
-        "flipped": saved["flips"],
-    }
-
-
-def _cause(found: Measurements, cause: Cause) -> dict[str, Any]:
-    swap, bug = _swap(found, cause), cause.bug
-    return {
-        "stage": cause.stage,
-        "stages": list(cause.stages),
-        "evidence": " ".join(cause.sentences) or (bugs.proof(found, bug) if bug else ""),
-        "restores": cause.restores,
-        "breaks": len(swap.broken) if swap and swap.agreeing else None,
-        "fix": cause.fix,
-        "trigger": cause.trigger and cause.trigger.model_dump(),
-        "bug": bug.model_dump(include={"name", "description", "reproduces"}) if bug and not bug.rivals else None,
-        "candidates": {bug.name: bug.description} | bug.rivals if bug and bug.rivals else {},
-    }

@@ -71,7 +71,7 @@ class Tensors:
                 raise self._wrong("input_ids", "has one id for each image", "an id for each of its rows")
         self._length = len(self._inputs_embeds()) if "inputs_embeds" in files else len(own)
         if "input_ids" in files and self._length != len(own):
-            raise self._wrong("inputs_embeds", f"has {count(self._length, 'prompt')}", f"{len(own)}, as input_ids has")
+            raise self._wrong("inputs_embeds", f"has {count(self._length, 'row')}", f"{len(own)}, as input_ids has")
         return own
 
     def _portable(self, token_ids: Array) -> list[int]:

@@ -98,6 +98,8 @@ class LlmApi:
             return torch.as_tensor(result.outputs[0].generation_logits).float()
 
         first, other_ids, other_rows = logits(0, 1), logits(1, 1), logits(0, -1)
+        if not torch.isfinite(torch.stack([first, other_ids, other_rows])).all():
+            raise RuntimeError("The language model gives logits that are not finite. Build it with --dtype bfloat16.")
         if (other_rows - first).norm() <= 10 * (other_ids - first).norm():
             raise RuntimeError("This TensorRT-LLM ignores the embeddings that it is given. Use release 1.3.0 or 1.2.1.")
 

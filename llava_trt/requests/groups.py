@@ -8,6 +8,8 @@ from llava_trt.requests.cases import Case
 from llava_trt.requests.questions import Question
 
 Groups = list[list[Case]]
+FEWEST_FOR_A_BUDGET = 40
+"""Calibrating to a budget holds back 30 groups for its check, and learns from the rest."""
 
 
 def grouped(cases: list[Case], questions: list[Question], by_image: bool) -> Groups:
