@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from llava_trt.diagnosis.explain.bounds import CheckedIndices
 from llava_trt.diagnosis.explain.changes import Changes
 from llava_trt.diagnosis.explain.clues import BROKEN, FAR, Clue, Facet, Miss, clues_in, difference, texts_of
 from llava_trt.diagnosis.explain.observations import Observation
@@ -57,6 +58,8 @@ class ChangedReference:
         if seen and self._has_same_features(changes, seen):
             rows = self._features.made(seen.case, partial(self._image_rows, seen.case))
         with self._start() as run, torch.no_grad():
+            if run.model.device.type != "cpu":
+                run.enter_context(CheckedIndices())
             if rows is not None:
                 _skip_tower(run, torch.from_numpy(rows))
             for change in changes:
