@@ -58,12 +58,11 @@ def test_a_file_without_quoting_keeps_its_quotations(tmp_path):
     assert (first.question, first.options["A"], second.question) == ('"Stop" is on which?', '5" nail', "Next?")
 
 
-def test_windows_1252_is_read_and_an_unknown_encoding_is_named(tmp_path):
-    (path := tmp_path / "q.csv").write_bytes("question,A,B\nLétô – ça?,été,b\n".encode("cp1252"))
-    assert load_questions(path)[0].rows[0].question == "Létô – ça?"
-    path.write_bytes("question,A,B\nЧто это?,кошка,собака\n".encode("cp1251"))
-    with pytest.raises(UserError, match=r"q\.csv, line 2.*--encoding"):
-        load_questions(path)
+@pytest.mark.parametrize(("text", "encoding"), [("Létô – ça?", "cp1252"), ("it’s", "cp1252"), ("Что это?", "cp1251")])
+def test_a_guessed_encoding_is_named_with_a_sample(tmp_path, caplog, text, encoding):
+    (path := tmp_path / "q.csv").write_bytes(f"question,A,B\n{text},a,b\n".encode(encoding))
+    assert load_questions(path)[0].rows[0].question == text
+    assert all(words in caplog.text for words in (encoding[2:], text[:3], "--encoding"))
 
 
 @pytest.mark.parametrize("text", ["£5, €6", "→←↑↓ ★☆", "½ ¼ ¾ ± ÷", "猫é😀", "ÀÉÎÕÜ"])

@@ -8,8 +8,19 @@ import chardet
 
 logger = logging.getLogger(__name__)
 
-_CANDIDATES = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", "cp1252"]
-# A few Western words in cp1252 score just above this, and text that is in none of the candidates scores below it.
+_CANDIDATES = [
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "gb18030",
+    "cp1251",
+    "cp1252",
+]
+# A few Western words in cp1252 score just above this, and UTF-8 with a damaged row mostly scores below it.
 _LEAST_CONFIDENCE = 0.01
 _LONG_ASCII = re.compile(rb"[\x00-\x7f]{80,}")
 _FOREIGN = re.compile(r"[ -~]{0,10}[^\x00-\x7f\ufeff].{0,10}")
@@ -36,7 +47,8 @@ def undecoded(text: str) -> bool:
 def _without_bulk(path: Path) -> bytes:
     """Inline images can be gigabytes of a file, and say nothing of its encoding."""
     with path.open("rb") as file:
-        return b"".join(_LONG_ASCII.sub(_ends, block) for block in iter(lambda: file.read(2**20), b""))
+        blocks = [_LONG_ASCII.sub(_ends, block) for block in iter(lambda: file.read(2**20), b"")]
+    return _LONG_ASCII.sub(_ends, b"".join(blocks))
 
 
 def _ends(run: re.Match[bytes]) -> bytes:
