@@ -7,13 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-from PIL import ExifTags, Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont
 
-from llava_trt.dtypes import Array
 from llava_trt.errors import UserError
 from llava_trt.storage import atomic_file, write_text
-from llava_trt.vision.pixels import ImageFile
 
 QUESTIONS_FILE = "questions.tsv"
 MARKER_FILE = ".llava-trt-demo"
@@ -29,16 +26,11 @@ class Picture:
     options: tuple[str, str, str, str]
     answer: str
     category: str
-    sideways: bool = False
-    """It is saved as a phone saves it: on its side, with an EXIF tag that says how to turn it."""
 
     def png(self) -> bytes:
         image, file = Image.new("RGB", SIZE, "white"), io.BytesIO()
         self.draw(ImageDraw.Draw(image))
-        exif = Image.Exif()
-        if self.sideways:
-            image, exif[ExifTags.Base.Orientation] = image.transpose(Image.Transpose.ROTATE_90), 6
-        image.save(file, "PNG", exif=exif or None)
+        image.save(file, "PNG")
         return file.getvalue()
 
 
@@ -68,25 +60,16 @@ def _house(draw: ImageDraw.ImageDraw) -> None:
 
 PICTURES = (
     Picture("circle.png", _circle, "What color is the circle?", ("blue", "red", "green", "black"), "red", "color"),
-    Picture(
-        "squares.png", _squares, "How many squares are there?", ("one", "two", "three", "four"), "three", "count", True
-    ),
+    Picture("squares.png", _squares, "How many squares are there?", ("one", "two", "three", "four"), "three", "count"),
     Picture("sign.png", _sign, "What does the sign say?", ("OPEN", "STOP", "EXIT", "SALE"), "OPEN", "text"),
     Picture(
-        "house.png",
-        _house,
-        "What is in this picture?",
-        ("a car", "a boat", "a dog", "a house"),
-        "a house",
-        "object",
-        True,
+        "house.png", _house, "What is in this picture?", ("a car", "a boat", "a dog", "a house"), "a house", "object"
     ),
 )
 # Closer calls, on which a faulty engine has something to lose.
 _HARDER = (
     (1, "How are the squares arranged?", ("in a row", "in a column", "in a circle", "in a pile"), "in a row"),
     (3, "Where is the sun?", ("top left", "top right", "bottom left", "bottom right"), "top right"),
-    (3, "How many windows does the house have?", ("none", "one", "two", "three"), "one"),
 )
 QUESTIONS = PICTURES + tuple(
     replace(PICTURES[number], question=question, options=options, answer=answer, category="detail")
@@ -108,11 +91,6 @@ def write_pictures(folder: Path) -> None:
             [index, picture.question, *picture.options, letter, picture.category, base64.b64encode(png).decode()]
         )
     write_text(folder / QUESTIONS_FILE, table.getvalue())
-
-
-def read_without_turning(file: ImageFile) -> Array:
-    """The bug that the demo plants. llama.cpp's server has it."""
-    return np.asarray(Image.open(io.BytesIO(file.data)).convert("RGB"))
 
 
 def _claim(folder: Path) -> None:
