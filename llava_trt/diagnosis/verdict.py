@@ -146,6 +146,10 @@ def _with_conditions(found: Measurements, causes: list[Cause], differing: list[T
             stateful = "batching" in one.span and not one.general
             if one.name in cause.bug.conditions and not stateful:
                 return True
+            # A bug of the steps after the first token also makes them disagree with the pass over the prompt.
+            only_decoding = "decode" in cause.stages and "prefill" not in cause.stages
+            if only_decoding and one.span[0] == "decode" and not accepted:
+                return True
             if accepted or not (one.general or stateful):
                 return False
         # A fault of every request is in the plain ones too, so it says nothing of an unusual one that is judged apart.

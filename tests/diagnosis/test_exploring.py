@@ -3,8 +3,10 @@
 import json
 import logging
 import re
+from dataclasses import replace
 
 import pytest
+import torch
 
 import llava_trt
 from eval.diagnosis import triggers as benchmark
@@ -264,3 +266,23 @@ def test_ctrl_c_with_no_reference_writes_what_is_known(checkpoint, tmp_path, mon
     with serving(Engine(checkpoint)) as url, pytest.raises(KeyboardInterrupt):
         llava_trt.diagnose(url, output=tmp_path)
     assert json.loads((tmp_path / "diagnosis.json").read_text())["verdict"] == "inconclusive"
+
+
+def test_an_engine_that_samples_at_temperature_0_is_not_blamed_for_its_streams_or_stop_strings(checkpoint):
+    engine = Engine(checkpoint)
+    engine.sampling = lambda job: replace(job.sampling, temperature=job.sampling.temperature or 1)
+    with serving(engine) as url:
+        result = llava_trt.diagnose(url, reference=checkpoint, dtype="float32")
+    assert [cause["stages"] for cause in result["causes"]] == [["sampling"]]
+    assert "differs" not in (result["conditions"][name] for name in ("a stream", "a stop string", "a token limit"))
+
+
+@pytest.mark.peers
+@pytest.mark.usefixtures("searching")
+def test_a_bug_in_the_replys_positions_is_one_cause(checkpoint):
+    engine = Engine(checkpoint)
+    engine.positions = lambda is_image, prompt: (at := torch.arange(len(is_image))) - prompt * (at >= prompt)
+    with serving(engine) as url:
+        result = llava_trt.diagnose(url, reference=checkpoint, dtype="float32", search_seconds=60)
+    assert result["conditions"]["a reply and its continuation"] == "differs"
+    assert [cause["bug"] and cause["bug"]["name"] for cause in result["causes"]] == ["positions"]

@@ -15,6 +15,7 @@ from llava_trt.numerics.floor import FAULT_MULTIPLE, NOISE_MULTIPLE
 # The reference's odds can stand in for the engine's in these.
 SAMPLER_RULES = (sampling_rules.chooses, sampling_rules.samples, sampling_rules.penalises)
 ODDS_RULES = (rules.differs, rules.continues, *SAMPLER_RULES)
+_TEXT_RULES = (rules.same_text, rules.stops, rules.keeps_limit)
 
 
 @dataclass
@@ -125,6 +126,8 @@ class Bench:
             found = rule(pair._replace(reply=read, other=read._replace(text=twin.reply.text)))
             return found and (min(found[0], rules.LIKELY), found[1])  # Text may have been read as other tokens.
         found = rule(pair)
+        if rule in _TEXT_RULES and found and found[0] == rules.LIKELY and not self._repeats(trial, twin):
+            return None
         if condition.tolerated and found and found[0] > NOISE_MULTIPLE:
             try:
                 near = self.asker.ask(condition.tolerated(trial.request)).reply
@@ -135,3 +138,14 @@ class Bench:
             trial.noise = max(trial.noise, gap)
             return rule(pair._replace(noise=trial.noise))
         return found
+
+    def _repeats(self, trial: Trial, twin: Heard) -> bool:
+        """An engine that answers the twin differently each time says nothing of what was changed in the twin."""
+        condition = trial.condition
+        if not condition.twin or condition.stages == ("sampling",):
+            return True
+        try:
+            again = self.asker.ask(condition.twin(trial.request), plainly=True)
+        except (Refused, Spent):
+            return True
+        return again.reply.text == twin.reply.text
