@@ -67,7 +67,13 @@ def run(
         faulty, report = engine.replace(prompt=_with_second_start(engine.pipeline.prompt)), output / REPORT_FOLDER
         result = diagnose(faulty, output / QUESTIONS_FILE, report, controls=1, explore=EXPLORED_REQUESTS, **QUIZ)
     show_diagnosis(result, report)
-    say("", "The planted bug: the engine began every prompt with its first token twice, as real servers have done.")
+    say("", "Planted: The engine began every prompt with its first token twice, as real servers have done.")
+    for cause in result["causes"]:
+        say(f"Found:   The fault is in the stage '{cause['stage']}'.")
+        if trigger := cause["trigger"]:
+            say(f"Shrunk:  {trigger['description']} That request is in {report / trigger['request']}.")
+        if bug := cause["bug"]:
+            say(f"Named:   The engine {bug['description']} ({bug['name']}).")
     return Status.DONE
 
 

@@ -150,7 +150,7 @@ TABLE: dict[Stage, StageFacts] = {
         "batches and caches",
         "In a batch or from its caches, the engine does not answer as it does alone.",
         (),
-        "the effect of sending prompts together",
+        "the effect of one request on another",
         "With each prompt run alone",
         "Run one request at a time with the prefix and image caches off, then add each back.",
     ),

@@ -20,7 +20,7 @@ def test_the_demo_finds_shrinks_and_names_its_bug_and_can_run_again(cli, checkpo
     [cause] = json.loads((tmp_path / "report" / "diagnosis.json").read_text())["causes"]
     assert (cause["stage"], cause["bug"]["name"]) == ("prompt", "prompt-tokens")
     assert (tmp_path / "report" / cause["trigger"]["request"]).exists()
-    assert all(words in first.out for words in (cause["bug"]["description"], cause["trigger"]["request"]))
+    assert [line.split(":")[0] for line in first.out.splitlines()[-4:]] == ["Planted", "Found", "Shrunk", "Named"]
     assert cli(*arguments).status == 0
 
     questions = [question.rows[0] for question in load_questions(tmp_path / "questions.tsv")]

@@ -85,6 +85,7 @@ def test_a_bug_that_only_the_users_words_show_goes_in_a_file_apart(diagnose, ass
     assert SECRET in (folder / "private-requests.json").read_text()
     for name in ("summary.md", "bug-report.md"):
         assert "private-requests.json" in (folder / name).read_text()
+    assert "they also need private-requests.json" in (folder / "diagnosis.json").read_text()
     assert_reproduces(folder)
 
 

@@ -166,7 +166,9 @@ def test_from_a_faulty_server_through_the_page_to_the_script_and_the_recheck(
 
     [agreeing] = [line for line in said if "beyond rounding was found" in line]
     assert not [
-        noun for noun in re.split(", | and ", agreeing.partition(": ")[2][:-1]) if noun in str(result["not_checked"])
+        noun
+        for noun in re.split(", | and ", agreeing.partition(": ")[2].partition(".")[0])
+        if noun in str(result["not_checked"])
     ]
     assert "costs" not in str(result["not_checked"])
 

@@ -25,9 +25,9 @@ class LlamaServer(Dialect):
     def _probe(self) -> None:
         self.advice = {
             "prompt": "Correct its chat template with --chat-template-file. "
-            "The tokens next to an image are fixed in llama.cpp's tools/mtmd/mtmd.cpp.",
+            "The tokens next to an image are written into llama.cpp's tools/mtmd/mtmd.cpp, and no template sets them.",
             "image": "It decodes with stb_image. Send upright RGB PNG files, and see whether the difference goes.",
-            "preprocess": "Its tiling and resizing are fixed in llama.cpp's tools/mtmd/mtmd-image.cpp. "
+            "preprocess": "Its tiling and resizing are written into llama.cpp's tools/mtmd/mtmd-image.cpp. "
             "For a model of dynamic resolution, check --image-min-tokens and --image-max-tokens.",
             "vision": "Check that the --mmproj file is this checkpoint's, and try one converted with --outtype f32.",
             "projector": "Check that the --mmproj file is this checkpoint's, and try one converted with --outtype f32.",

@@ -38,7 +38,8 @@ class Vllm(Dialect):
             "vision": "Try another --mm-encoder-attn-backend.",
             "language": "Check --dtype and --kv-cache-dtype, and try --enforce-eager.",
             "batching": "Start it with --no-enable-prefix-caching, and see whether the difference goes.",
-            "sampling": "Check --generation-config, which decides where its sampling defaults come from.",
+            "sampling": "Check --generation-config, which decides where its sampling defaults come from, "
+            "and --override-generation-config.",
         }
         self._spelling = cache(self._detokenize)
         self._defaults: dict[str, Any] | None = None

@@ -126,7 +126,8 @@ def _conditions_of(inquiry: Inquiry, changes: Changes, name: str) -> list[str]:
 def _near_misses(inquiry: Inquiry, proof: Proof) -> list[str]:
     unproved = [change for change in proof.changes or inquiry.search.best if change.entry.name not in proof.needed]
     sentences = [
-        f"An engine that {one.description()} fits the first requests, but that was not proved." for one in unproved
+        f"An engine that {one.description()} fits the first few requests, but was not shown to fit the others."
+        for one in unproved
     ]
     for change, share in sorted(inquiry.search.near.items(), key=lambda pair: -pair[1]):
         sentences.append(f"An engine that {change.description()} explains {share:.0%} of a difference, but not all.")

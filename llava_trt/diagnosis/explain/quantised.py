@@ -43,7 +43,10 @@ def explain_quantising(study: Study, data: Data, options: DiagnoseOptions) -> bo
         finer = f" or with --weights {'int16' if manifest.settings.weights == 'int8' else 'int8'}"
         source, hint = data.name, ""
         if source and len(grouped(list(study.answers), data.questions, by_image=True)) < FEWEST_FOR_A_BUDGET:
-            source, hint = "FILE", f", if FILE holds at least {FEWEST_FOR_A_BUDGET} different pictures or questions"
+            source, hint = (
+                "FILE",
+                f", if FILE is like your data, with at least {FEWEST_FOR_A_BUDGET} different requests",
+            )
         found.advice["language"] = (
             f"Build it without quantising{finer}, or calibrate it. This gives the smallest engine whose odds stay "
             f"within --max-kl of the original's{hint}: {_command(study, manifest, source, options)}"

@@ -199,7 +199,8 @@ class Comparison:
         apart = {case: lead for case, lead in apart.items() if lead < np.inf}
         if apart:
             evidence = f"In {count(len(apart), 'reply', 'replies')} the odds agree, and yet the two choose tokens that "
-            evidence += f"lie up to {number(max(apart.values()))} apart."
+            evidence += f"lie up to {number(max(apart.values()))} apart in their logits."
+            evidence += " That count includes requests of our own." * any(case.index == "probe" for case in apart)
             judged = {"error": max(apart.values()), "floor": NoiseFloor(tie / NOISE_MULTIPLE, 0)}
             multiples = [NOISE_MULTIPLE * lead / tie for lead in apart.values()]
             if self._found.add("sampling", "choices", evidence, multiples=multiples, **judged).is_fault:

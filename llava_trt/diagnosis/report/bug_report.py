@@ -24,8 +24,11 @@ def bug_report(
             lines.append(f"  - transformers has the tokens {ours} where the engine has {theirs}.")
         lines += [f"  - {legend}" for legend in [bugs.legend(bug)] if legend]
         lines.append(f"  - Suggested fix: {as_text(bug.fix)}")
-    if flips := sum(len(bug.flips) for bug in named):
-        lines += ["", f"This accounts for {count(flips, 'changed answer')}."]
+    if flips := len({index for bug in named for index in bug.flips}):
+        lines += [
+            "",
+            f"With the same bug, transformers gives {count(flips, 'changed answer')} of the engine's exactly.",
+        ]
     lines += [
         "",
         f"To see it with transformers alone, run `python {SCRIPT_FILE}{'' if hub_id else ' CHECKPOINT'}` beside "

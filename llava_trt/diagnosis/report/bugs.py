@@ -35,7 +35,7 @@ def proof(found: Measurements, bug: Bug) -> str:
     assert found.search
     rows, of, close = bug.reproduces.rows, bug.reproduces.of, bug.reproduces.within_rounding
     if found.against_engine:
-        return f"That holds for each of the {count(of, 'prompt')} that differ so."
+        return f"That holds for each of the {count(of, 'prompt')} that differ in this way, our own included."
     changed = f"When transformers is given {'the same bugs' if found.search.bugs[1:] else 'the same bug'}, it"
     share = f"{rows:,} of {count(of, 'prompt')} that we had not used to find the bug"
     if bug.faint:

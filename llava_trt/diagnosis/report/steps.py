@@ -13,6 +13,7 @@ from llava_trt.diagnosis.gate import gate
 from llava_trt.diagnosis.measurements import Measurements
 from llava_trt.diagnosis.options import (
     BUG_REPORT_FILE,
+    PRIVATE_DATA_FILE,
     SCRIPT_DATA_FILE,
     SCRIPT_FILE,
     SCRIPT_STEPS_FILE,
@@ -79,9 +80,10 @@ def _files(found: Measurements, judged: Judged, run: Run) -> Iterator[Step]:
         text = f"To see the bug without the engine, run {SCRIPT_FILE}. It plants the same bug in transformers."
         yield Step(text, run.python(SCRIPT_FILE), (SCRIPT_FILE,))
         public = (BUG_REPORT_FILE, SCRIPT_FILE, SCRIPT_STEPS_FILE, SCRIPT_DATA_FILE)
-        yield Step(
-            f"To tell the engine's makers, send them {listed(public)}. They hold none of your data.", None, public
-        )
+        text = f"To tell the engine's makers, send them {listed(public)}. They hold none of your data."
+        if PRIVATE_DATA_FILE in run.files:
+            text += f" To run the script they also need {PRIVATE_DATA_FILE}, which holds your words and pictures."
+        yield Step(text, None, public)
     for one in (one for cause in judged.causes for one in cause.conditions):
         if not ((trigger := one.trigger) and trigger.request):
             continue
@@ -104,7 +106,9 @@ def _after_a_fault(found: Measurements, judged: Judged, run: Run) -> list[Step]:
     if found.against_engine:
         known.pop("reference", None)
     command = _diagnose(found, {**run.given, **known, "recheck": run.folder})
-    text = "After you change the engine, see whether that mended it"
+    text = (
+        f"After you change the engine{'' if run.can_ask else ' and write the dump again'}, see whether that mended it"
+    )
     return [
         Step(
             f"{text}. This asks only what failed."

@@ -12,7 +12,7 @@ from llava_trt.diagnosis.verdict import Cause, Judged
 from llava_trt.multiple_choice.comparison import SIGNIFICANCE
 from llava_trt.wording import count, listed, number, place, sentence
 
-SHOWN_DEVIANTS = 3
+SHOWN_DEVIANTS, SHOWN_CONDITIONS = 3, 8
 
 
 class Account(NamedTuple):
@@ -74,7 +74,7 @@ def headline(found: Measurements, judged: Judged) -> str:
     elif flips:
         text = f"{flips:,} of {found.rows:,} answers differ{'s' * (flips == 1)} from transformers'"
     else:
-        text = f"all {found.rows:,} answers are the same as transformers'"
+        text = f"{'both' if found.rows == 2 else f'all {found.rows:,}'} answers are the same as transformers'"
     if causes and not flips:
         joint = " when" if found.logged else ", though"
         text = f"{count(len(causes), fault(found))} {'was' if len(causes) == 1 else 'were'} found{joint} {text}"
@@ -159,13 +159,14 @@ def explored(found: Measurements) -> str:
 
 
 def untried(found: Measurements) -> list[str]:
-    """The conditions that were not tried, as a gap for each reason."""
+    """The conditions that were not tried, as a gap for each reason. The report's table names them all."""
     by_reason = defaultdict(list)
     for one in found.conditions:
         if one.status == "not tried":
             by_reason[one.detail].append(one.name)
     return [
-        f"{listed(names, len(names))}, {'each ' * (len(names) > 1)}because {why}" for why, names in by_reason.items()
+        f"{listed(names, SHOWN_CONDITIONS)}, {'each ' * (len(names) > 1)}because {why}"
+        for why, names in by_reason.items()
     ]
 
 
@@ -227,7 +228,11 @@ def agreement(found: Measurements, judged: Judged) -> str:
         and (stage not in _BY_VALUE or facts.links[-1].output in found.shown)
     ]
     opening = f"Apart from the {fault(found)}{'s' * (len(judged.causes) > 1)}, nothing" if judged.causes else "Nothing"
-    return f"{opening} beyond rounding was found in the following: {listed(agreeing)}." if agreeing else ""
+    apart = " Each was judged on the reference's input, so that a fault elsewhere does not count against it."
+    return (
+        f"{opening} beyond rounding was found in the following: {listed(agreeing)}.{apart * bool(judged.causes)}"
+        * bool(agreeing)
+    )
 
 
 def gaps(fields: Mapping[str, Any]) -> list[str]:
