@@ -1,7 +1,7 @@
 """Bugs from public reports that show on ordinary requests. They are written apart from the diagnosis.
 
-A seeded shuffle made `practice` and `held_out`. `fresh` is kept for the next blind test, so whoever works on the
-diagnosis does not read it.
+A seeded shuffle made `practice` and `held_out`. `fresh` gives the manual's blind figure, which holds only until the
+search is tuned on it. A later blind test needs a new set.
 """
 
 from eval.planted.reported import fresh, held_out, practice
