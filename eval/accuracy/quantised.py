@@ -35,7 +35,7 @@ from llava_trt.requests.questions import cache_friendly_order
 
 STYLE, MAX_SEQ_LEN = "smolvlm", 1024
 PLAIN = {"int8": {"weights": "int8"}, "int4": {"weights": "int4"}}
-CALIBRATED = PLAIN | {f"KL {budget}": {"max_kl": budget} for budget in (0.05, 0.2, 0.4)}
+CALIBRATED = PLAIN | {f"KL {budget}": {"max_kl": budget} for budget in (0.05, 0.2)}
 PER_CHANNEL = {"per channel": {"weights": "int8-per-channel"}}
 PEERS = ("Q8_0", "Q5_K_M", "Q4_K_M", "Q4_0")
 Asked = list[tuple[Prompt, np.ndarray]]
