@@ -38,8 +38,10 @@ KEY = "the-real-key"
 def cluster():
     """Each node offers Ray a GPU that is only a number."""
     with loopback_cluster() as started:
-        for _ in range(2):
-            started.add_node(cpus=1, gpus=1)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # Ray offers no GPU that this hides.
+            for _ in range(2):
+                started.add_node(cpus=1, gpus=1)
         yield started
         processes = ray_processes()
     wait_until(lambda: not any(map(is_alive, processes)))

@@ -228,7 +228,7 @@ def agreement(found: Measurements, judged: Judged) -> str:
         and (stage not in _BY_VALUE or facts.links[-1].output in found.shown)
     ]
     opening = f"Apart from the {fault(found)}{'s' * (len(judged.causes) > 1)}, nothing" if judged.causes else "Nothing"
-    apart = " Each was judged on the reference's input, so that a fault elsewhere does not count against it."
+    apart = " Each was judged on the reference's input, so that what differs elsewhere does not count against it."
     return (
         f"{opening} beyond rounding was found in the following: {listed(agreeing)}.{apart * bool(judged.causes)}"
         * bool(agreeing)
