@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from llava_trt.errors import UserError
 from llava_trt.storage import atomic_file, write_text
@@ -43,11 +43,6 @@ def _squares(draw: ImageDraw.ImageDraw) -> None:
         draw.rectangle((left, 174, left + 100, 274), fill="blue")
 
 
-def _sign(draw: ImageDraw.ImageDraw) -> None:
-    draw.rounded_rectangle((44, 134, 404, 314), 24, fill="darkgreen")
-    draw.text((224, 224), "OPEN", fill="white", font=ImageFont.load_default(110), anchor="mm")
-
-
 def _house(draw: ImageDraw.ImageDraw) -> None:
     draw.rectangle((0, 0, 448, 340), fill="skyblue")
     draw.rectangle((0, 340, 448, 448), fill="forestgreen")
@@ -61,7 +56,6 @@ def _house(draw: ImageDraw.ImageDraw) -> None:
 PICTURES = (
     Picture("circle.png", _circle, "What color is the circle?", ("blue", "red", "green", "black"), "red", "color"),
     Picture("squares.png", _squares, "How many squares are there?", ("one", "two", "three", "four"), "three", "count"),
-    Picture("sign.png", _sign, "What does the sign say?", ("OPEN", "STOP", "EXIT", "SALE"), "OPEN", "text"),
     Picture(
         "house.png", _house, "What is in this picture?", ("a car", "a boat", "a dog", "a house"), "a house", "object"
     ),
@@ -69,7 +63,7 @@ PICTURES = (
 # Closer calls, on which a faulty engine has something to lose.
 _HARDER = (
     (1, "How are the squares arranged?", ("in a row", "in a column", "in a circle", "in a pile"), "in a row"),
-    (3, "Where is the sun?", ("top left", "top right", "bottom left", "bottom right"), "top right"),
+    (2, "Where is the sun?", ("top left", "top right", "bottom left", "bottom right"), "top right"),
 )
 QUESTIONS = PICTURES + tuple(
     replace(PICTURES[number], question=question, options=options, answer=answer, category="detail")

@@ -16,7 +16,7 @@ def test_the_demo_finds_shrinks_and_names_its_bug_and_can_run_again(cli, checkpo
     assert first.status == 0
     assert "Self-check passed" in first.out
     assert all(picture.question in first.out for picture in PICTURES)
-    assert re.search(r"CircularEval on questions.tsv: \d of 6 questions", first.out)
+    assert re.search(r"CircularEval on questions.tsv: \d of 5 questions", first.out)
     [cause] = json.loads((tmp_path / "report" / "diagnosis.json").read_text())["causes"]
     assert (cause["stage"], cause["bug"]["name"]) == ("prompt", "prompt-tokens")
     assert (tmp_path / "report" / cause["trigger"]["request"]).exists()
