@@ -14,7 +14,6 @@ from safetensors import SafetensorError
 
 from llava_trt.calibration import checking, samples
 from llava_trt.calibration.choosing import Offers, Rung, ladder, smallest_that_fits
-from llava_trt.calibration.margin import FEWEST_GROUPS
 from llava_trt.calibration.options import CalibrationOptions
 from llava_trt.calibration.passes import Passes
 from llava_trt.calibration.requests import Requests
@@ -33,6 +32,7 @@ from llava_trt.memory import require_memory
 from llava_trt.options import LoadOptions
 from llava_trt.pipeline import Pipeline
 from llava_trt.progress import progress
+from llava_trt.requests.groups import FEWEST_GROUPS
 from llava_trt.storage import cache_dir, write_text
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,6 @@ from llava_trt.dtypes import Array
 
 # The chance of a bound that is too low, if a gamma law holds. Heavier tails make it several times this.
 _NOMINAL_RISK = 0.01
-# Fewer groups than this too often hold none of the rare large values, and then no margin can be worked out from them.
-FEWEST_GROUPS = 30
 # Between two answers, KL is one squared normal error, whose variance is twice its squared mean. A sample that varies
 # less may only have missed its tail.
 _LEAST_RELATIVE_VARIANCE = 2

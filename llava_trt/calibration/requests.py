@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import product, zip_longest
 from random import Random
 
-from llava_trt.calibration.margin import FEWEST_GROUPS
 from llava_trt.calibration.options import CalibrationOptions
 from llava_trt.errors import UserError
 from llava_trt.options import LoadOptions
 from llava_trt.prompt.conversation import Conversation, Message
 from llava_trt.requests.benchmarks.prompts import default_style
 from llava_trt.requests.cases import Case, benchmark_cases, prompt_case
-from llava_trt.requests.groups import FEWEST_FOR_A_BUDGET, Groups, grouped
+from llava_trt.requests.groups import FEWEST_FOR_A_BUDGET, FEWEST_GROUPS, Groups, grouped
 from llava_trt.requests.options import DataOptions
 from llava_trt.requests.reading import read_data
 

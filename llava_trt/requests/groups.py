@@ -8,8 +8,10 @@ from llava_trt.requests.cases import Case
 from llava_trt.requests.questions import Question
 
 Groups = list[list[Case]]
-FEWEST_FOR_A_BUDGET = 40
-"""Calibrating to a budget holds back 30 groups for its check, and learns from the rest."""
+# Fewer groups than this too often hold none of the rare large values, and then no margin can be worked out from them.
+FEWEST_GROUPS = 30
+FEWEST_FOR_A_BUDGET = FEWEST_GROUPS + 10
+"""Calibrating to a budget holds back FEWEST_GROUPS for its check, and learns from the rest."""
 
 
 def grouped(cases: list[Case], questions: list[Question], by_image: bool) -> Groups:

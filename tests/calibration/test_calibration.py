@@ -15,7 +15,7 @@ from llava_trt.backends.hf.precision import write_restored
 from llava_trt.calibration import passes, requests, samples
 from llava_trt.calibration.choosing import Offer, choices_for, ladder, smallest_that_fits
 from llava_trt.calibration.decoder import Layer
-from llava_trt.calibration.margin import FEWEST_GROUPS, estimate
+from llava_trt.calibration.margin import estimate
 from llava_trt.calibration.rounding import Evidence, Product
 from llava_trt.checkpoint.reader import read_checkpoint
 from llava_trt.checkpoint.source import locate
@@ -27,6 +27,7 @@ from llava_trt.language.sampling import Sampling
 from llava_trt.numerics.metrics import kl_divergence
 from llava_trt.requests.benchmarks.data import load_questions
 from llava_trt.requests.benchmarks.prompts import to_conversation
+from llava_trt.requests.groups import FEWEST_GROUPS
 from tests.support import tiny
 
 SMALL = {"max_seq_len": 256, "max_batch_size": 1}

@@ -21,7 +21,7 @@ def test_the_demo_finds_shrinks_and_names_its_bug_and_can_run_again(cli, checkpo
     assert (cause["stage"], cause["bug"]["name"]) == ("prompt", "prompt-tokens")
     assert (tmp_path / "report" / cause["trigger"]["request"]).exists()
     assert [line.split(":")[0] for line in first.out.splitlines()[-4:]] == ["Planted", "Found", "Shrunk", "Named"]
-    assert cli(*arguments).status == 0
+    assert cli(*arguments).out == first.out
 
     questions = [question.rows[0] for question in load_questions(tmp_path / "questions.tsv")]
     assert [row.options[row.answer] for row in questions] == [question.answer for question in QUESTIONS]

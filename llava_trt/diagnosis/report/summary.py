@@ -229,10 +229,9 @@ def agreement(found: Measurements, judged: Judged) -> str:
     ]
     opening = f"Apart from the {fault(found)}{'s' * (len(judged.causes) > 1)}, nothing" if judged.causes else "Nothing"
     apart = " Each was judged on the reference's input, so that what differs elsewhere does not count against it."
-    return (
-        f"{opening} beyond rounding was found in the following: {listed(agreeing)}.{apart * bool(judged.causes)}"
-        * bool(agreeing)
-    )
+    if not agreeing:
+        return ""
+    return f"{opening} beyond rounding was found in the following: {listed(agreeing)}.{apart * bool(judged.causes)}"
 
 
 def gaps(fields: Mapping[str, Any]) -> list[str]:
